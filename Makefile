@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install demo test test-gpu test-cluster check format proto constraints
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[all,dev]'
+	touch $@
+
+demo: install
+	$(BIN)/python examples/demo.py
+
+test: install
+	$(BIN)/python -m pytest
+
+# Runs in the caller's Python, because a GPU machine usually has its own build of PyTorch.
+test-gpu:
+	PYTHONPATH=$(CURDIR):$(CURDIR)/worker:$(CURDIR)/proto:$$PYTHONPATH $(PYTHON) -m pytest -m gpu tests/gpu $(ARGS)
+
+test-cluster: install
+	hack/test-cluster.sh $(ARGS)
+
+check: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+proto:
+	PATH=$(CURDIR)/$(BIN):$$PATH $(BIN)/python -m grpc_tools.protoc -Iproto --python_out=proto \
+		--grpc_python_out=proto --mypy_out=quiet:proto --mypy_grpc_out=quiet:proto proto/elasticllm_proto/v1/*.proto
+
+# Pins what .venv holds now. The local part of a version ("+cpu") names a build, not a release.
+constraints:
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt

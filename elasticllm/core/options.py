@@ -1,0 +1,86 @@
+"""The engine's options, declared once. Flags, resource fields and the docs follow this list."""
+
+import os
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any
+
+from elasticllm.core.checks import check_bool, check_choice, check_int, check_number, refuse
+from elasticllm.core.sizes import parse_size
+
+DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+def _option(default: Any, text: str, *choices: str) -> Any:
+    return field(default=default, metadata={"help": text, "choices": choices})
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """All that a worker needs to load a model. Whole-number options are at least 1."""
+
+    model: str = _option(MISSING, "A Hugging Face Hub name, or a folder.")
+    revision: str | None = _option(None, "A branch, tag or commit on the hub.")
+    tokenizer: str | None = _option(None, "A hub name or folder, if not the model's own.")
+    download_dir: str | None = _option(None, "Where hub files are kept, if not in the hub's cache.")
+    load_format: str = _option(
+        "auto", "dummy makes random weights, and needs only config.json.", "auto", "dummy"
+    )
+    dtype: str = _option(
+        "auto",
+        "The type of the weights and the cache. auto is the checkpoint's on a GPU, and float32 on "
+        "a CPU.",
+        *("auto", "float32", "float16", "bfloat16", *DTYPE_ALIASES),
+    )
+    device: str = _option("auto", "auto takes a GPU if there is one.", "auto", "cpu", "cuda")
+    num_shards: int | None = _option(
+        None, "How many pieces the model is cut into, and so the largest width. One per KV head."
+    )
+    max_model_len: int | None = _option(
+        None, "The most tokens in a request, prompt and output together. The model's context."
+    )
+    worker_memory: str | None = _option(
+        None, "Each worker's budget for weights and KV cache, such as 640MiB."
+    )
+    gpu_memory_utilization: float = _option(
+        0.9, "The share of a GPU that a worker takes, unless worker_memory is set."
+    )
+    num_gpu_blocks_override: int | None = _option(
+        None, "An upper limit on a group's KV blocks, at every width."
+    )
+    max_num_seqs: int | None = _option(
+        None, "The most requests in a step. 512 on a GPU, 64 on a CPU."
+    )
+    max_num_batched_tokens: int | None = _option(
+        None, "The most tokens in a step. 8192 on a GPU, 512 on a CPU."
+    )
+    enable_prefix_caching: bool = _option(True, "Reuse the KV of prompts that start alike.")
+    enforce_eager: bool = _option(False, "Use no CUDA graphs.")
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            name, value = option.name, getattr(self, option.name)
+            if value is None and option.default is None:
+                continue
+            if option.type is bool:
+                check_bool(name, value)
+            elif option.type is float:
+                check_number(name, value, 0, 1, above=True)
+            elif option.type == int | None:
+                check_int(name, value, 1)
+            else:
+                object.__setattr__(self, name, _as_text(name, value))
+                if choices := option.metadata["choices"]:
+                    check_choice(name, getattr(self, name), choices)
+        if self.worker_memory is not None:
+            parse_size("worker_memory", self.worker_memory)
+
+
+def _as_text(name: str, value: object) -> str:
+    """Take the spellings that Python callers use: a Path, a torch.dtype, a count of bytes."""
+    if name == "dtype":
+        return str(value).removeprefix("torch.")
+    if isinstance(value, os.PathLike) or (name == "worker_memory" and isinstance(value, int)):
+        return str(value)
+    if not isinstance(value, str) or not value:
+        refuse(name, "a string that is not empty", value)
+    return value

@@ -1,0 +1,87 @@
+"""What workers report. The fields are described in worker.proto, under the same names."""
+
+from dataclasses import dataclass, field
+
+from elasticllm.core.layout import Layout
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    model_id: str
+    name: str
+    revision: str = ""
+    dtype: str
+    device: str
+    num_shards: int
+    max_model_len: int
+    vocab_size: int
+    block_size: int
+    eos_token_ids: tuple[int, ...] = ()
+    kv_blocks_by_width: tuple[int, ...]
+    weight_bytes: int = 0
+
+    def cache_tokens(self, group: "GroupStats") -> int:
+        """The most tokens that this group can ever give to one request."""
+        widest = max(self.kv_blocks_by_width[: group.max_width], default=0)
+        return max(widest, group.kv_blocks_total) * self.block_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    weight_bytes: int = 0
+    kv_bytes: int = 0
+    budget_bytes: int = 0
+    resident_bytes: int = 0
+    device_free_bytes: int = 0
+    device_total_bytes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReshapeReport:
+    group: str
+    epoch: int
+    from_width: int
+    to_width: int
+    reason: str
+    pause_s: float
+    duration_s: float
+    prepare_s: float
+    bytes_moved: int
+    finished_at: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupStats:
+    kv_blocks_total: int
+    kv_blocks_used: int = 0
+    running: int = 0
+    waiting: int = 0
+    short_of_cache: bool = False
+    kv_blocks_wanted: int = 0
+    kv_blocks_longest: int = 0
+    max_width: int = 0
+    missing_shards: tuple[int, ...] = ()
+    preemptions: int = 0
+    steps: int = 0
+    reshapes: tuple[ReshapeReport, ...] = ()
+
+    @property
+    def cache_usage(self) -> float:
+        return self.kv_blocks_used / max(1, self.kv_blocks_total)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerStats:
+    worker_id: str
+    pid: int = 0
+    version: str = ""
+    host_id: str = ""
+    device_name: str = ""
+    model: ModelInfo | None = None
+    shards: tuple[int, ...] = ()
+    memory: Memory = field(default_factory=Memory)
+    layout: Layout | None = None
+    highest_epoch: int = 0
+    group: GroupStats | None = None
+    busy: bool = False
+    leaving: bool = False

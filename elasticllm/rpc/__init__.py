@@ -1,0 +1,1 @@
+"""What both ends of a gRPC call share: channels, the token, errors and message conversion."""

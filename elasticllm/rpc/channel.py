@@ -1,0 +1,65 @@
+"""How to reach a worker: addresses, channel settings, the token, and gRPC's errors as ours."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import grpc
+
+from elasticllm.core.errors import ElasticLLMError, UnavailableError, error_for
+
+TOKEN_VARIABLE = "ELASTICLLM_TOKEN"  # never a flag: arguments show in the process list
+WORKER_PORT = 50051
+MAX_MESSAGE_BYTES = 256 << 20
+
+# Pings notice a peer that is frozen or cut off. gRPC answers them in its own threads, so a worker
+# in a long step is not taken for one.
+SHARED_OPTIONS: list[tuple[str, int]] = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.keepalive_time_ms", 2000),
+    ("grpc.keepalive_timeout_ms", 7000),
+    ("grpc.http2.ping_timeout_ms", 7000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+_CLIENT_OPTIONS = [
+    *SHARED_OPTIONS,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.use_local_subchannel_pool", 1),  # a connection of its own for each channel
+]
+
+Metadata = tuple[tuple[str, str], ...]
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def host_of(address: str) -> str:
+    return address.rpartition(":")[0].strip("[]")
+
+
+def bearer(token: str) -> Metadata:
+    return (("authorization", f"Bearer {token}"),)
+
+
+def open_channel(address: str) -> grpc.Channel:
+    return grpc.insecure_channel(address, options=_CLIENT_OPTIONS)
+
+
+def open_async_channel(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, options=_CLIENT_OPTIONS)
+
+
+def translate(error: grpc.RpcError, address: str) -> ElasticLLMError:
+    ours = error_for(error.code().name, error.details() or error.code().name)
+    return UnavailableError(f"worker {address}: {ours}") if type(ours) is UnavailableError else ours
+
+
+@contextmanager
+def translated(address: str) -> Iterator[None]:
+    """Raise a failed call to the worker at `address` as one of our errors."""
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise translate(error, address) from None

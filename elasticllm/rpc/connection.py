@@ -1,0 +1,71 @@
+"""A worker's control calls for asyncio callers, in dataclasses."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, cast
+
+from elasticllm.core.layout import Layout
+from elasticllm.core.options import EngineOptions
+from elasticllm.core.stats import ReshapeReport, WorkerStats
+from elasticllm.rpc.channel import bearer, open_async_channel, translated
+from elasticllm.rpc.codec import decode, encode
+from elasticllm_proto.v1 import worker_pb2 as pb
+from elasticllm_proto.v1.worker_pb2_grpc import WorkerStub
+
+if TYPE_CHECKING:
+    from elasticllm_proto.v1.worker_pb2_grpc import WorkerAsyncStub
+
+STATS_TIMEOUT_S = 5.0
+
+
+class WorkerConnection:
+    """Calls raise the errors of `elasticllm.core.errors`."""
+
+    def __init__(self, address: str, token: str) -> None:
+        self.address = address
+        self.metadata = bearer(token)
+        self._channel = open_async_channel(address)
+        self.stub = cast("WorkerAsyncStub", WorkerStub(self._channel))  # type: ignore[redundant-cast]
+
+    async def close(self) -> None:
+        await self._channel.close(None)
+
+    async def stats(self, timeout: float = STATS_TIMEOUT_S) -> WorkerStats:
+        with translated(self.address):
+            reply = await self.stub.GetStats(
+                pb.GetStatsRequest(), metadata=self.metadata, timeout=timeout
+            )
+        return decode(reply, WorkerStats)
+
+    async def load_model(
+        self, options: EngineOptions, shards: Sequence[int] = (), peers: Sequence[str] = ()
+    ) -> WorkerStats:
+        request = pb.LoadModelRequest(
+            options=encode(options, pb.EngineOptions), shards=shards, peers=peers
+        )
+        with translated(self.address):
+            return decode(await self.stub.LoadModel(request, metadata=self.metadata), WorkerStats)
+
+    async def unload(self) -> WorkerStats:
+        with translated(self.address):
+            reply = await self.stub.Unload(pb.UnloadRequest(), metadata=self.metadata)
+        return decode(reply, WorkerStats)
+
+    async def reshape(
+        self, target: Layout, *, expected_epoch: int, reason: str, allow_preemption: bool = False
+    ) -> ReshapeReport:
+        request = pb.ReshapeRequest(
+            target=encode(target, pb.Layout),
+            expected_epoch=expected_epoch,
+            reason=reason,
+            allow_preemption=allow_preemption,
+        )
+        with translated(self.address):
+            return decode(await self.stub.Reshape(request, metadata=self.metadata), ReshapeReport)
+
+    async def set_max_width(self, max_width: int) -> WorkerStats:
+        request = pb.SetMaxWidthRequest(max_width=max_width)
+        with translated(self.address):
+            reply = await self.stub.SetMaxWidth(
+                request, metadata=self.metadata, timeout=STATS_TIMEOUT_S
+            )
+        return decode(reply, WorkerStats)

@@ -1,4 +1,4 @@
-"""The errors that callers can act on. Each has a gRPC status code, so it crosses processes whole."""
+"""The errors that callers can act on. Each has a gRPC status code, to cross processes whole."""
 
 from typing import ClassVar
 

@@ -1,4 +1,4 @@
-"""One step's work, as integers. It is all that a follower needs: followers keep no request state."""
+"""One step's work, as integers. It is all that a follower needs: it keeps no request state."""
 
 from dataclasses import dataclass, fields
 from functools import cached_property

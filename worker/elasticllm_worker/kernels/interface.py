@@ -1,8 +1,8 @@
 """The operations that models are written in. Each device has one implementation.
 
 Shapes use T tokens, S sequences, C channels, H KV heads on this worker, G query heads for each KV
-head, and D dimensions a head. Activations and weights are contiguous. H and the sizes of the MLP and
-vocabulary slices change at a reshape, which must not cost a compilation.
+head, and D dimensions a head. Activations and weights are contiguous. H and the sizes of the MLP
+and vocabulary slices change at a reshape, which must not cost a compilation.
 """
 
 from dataclasses import dataclass

@@ -1,0 +1,3 @@
+from elasticllm.cli import main
+
+main()

@@ -1,0 +1,48 @@
+"""The `elasticllm` command. A subcommand is the function of its name in the module of its name."""
+
+import sys
+from importlib import import_module
+
+import typer
+
+from elasticllm.core.errors import ElasticLLMError
+from elasticllm.version import __version__
+
+COMMANDS = (
+    *("serve", "generate", "status", "reshape", "replay", "report"),
+    *("worker", "gateway", "operator"),
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+def build_app(commands: tuple[str, ...] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,  # they print local variables, and so tokens and prompts
+        context_settings={"token_normalize_func": lambda flag: flag.replace("_", "-")},
+    )
+
+    @app.callback()
+    def root(
+        version: bool = typer.Option(False, "--version", callback=_print_version, is_eager=True),
+    ) -> None:
+        """An LLM server that changes its tensor-parallel width while tokens keep flowing."""
+
+    for name in commands:
+        app.command(name)(getattr(import_module(f"{__name__}.{name}"), name))
+    return app
+
+
+def main() -> None:
+    # Only the command that runs is imported, so that a worker does not pay for the gateway.
+    chosen = tuple(name for name in sys.argv[1:2] if name in COMMANDS)
+    try:
+        build_app(chosen or COMMANDS)(prog_name="elasticllm")
+    except ElasticLLMError as error:
+        sys.exit(f"error: {error}")

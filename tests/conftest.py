@@ -1,0 +1,19 @@
+import pytest
+from hypothesis import settings
+
+from tests.support.checkpoints import save_tiny_llama
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """Four KV heads and 509 tokens, with no tokenizer."""
+    return save_tiny_llama(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def tiny_chat_llama(tmp_path_factory):
+    """The same with a real tokenizer. Its answers are noise."""
+    return save_tiny_llama(tmp_path_factory.mktemp("tiny-chat-llama"), tokenizer=True)

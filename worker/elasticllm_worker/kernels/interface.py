@@ -50,6 +50,9 @@ class SamplingRows:
 
 
 class Kernels(Protocol):
+    warm_up_sizes: tuple[int, ...]
+    """A decode step and a prefill step of each of these token counts reach every variant."""
+
     def embed(self, token_ids: Tensor, table: Tensor, first_id: int) -> Tensor:
         """[T, C] rows of `table`, a vocabulary slice from `first_id` on; zeros for other ids."""
 
@@ -94,5 +97,6 @@ class Kernels(Protocol):
         """Gumbel-max over the tokens that pass min-p, top-k, then top-p, at the temperature: int32.
 
         The noise is a function of (seed, position, token id) alone, and the same on every device.
-        Logits may be -inf. The result is always within the vocabulary, even for NaN.
+        Equal logits pass or fail together. Logits may be -inf. The result is always within the
+        vocabulary, even for NaN.
         """

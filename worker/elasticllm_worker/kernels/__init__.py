@@ -1,0 +1,12 @@
+"""The operations that models are written in, for each device."""
+
+import torch
+
+from elasticllm_worker.kernels.cpu import CpuKernels
+from elasticllm_worker.kernels.interface import BLOCK_SIZE, Batch, Kernels, SamplingRows
+
+__all__ = ["BLOCK_SIZE", "Batch", "Kernels", "SamplingRows", "kernels_for"]
+
+
+def kernels_for(device: torch.device) -> Kernels:
+    return CpuKernels()

@@ -1,0 +1,104 @@
+"""How a tensor travels: as ordered chunks of bounded size, each with a checksum."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from math import prod
+
+from xxhash import xxh3_64_intdigest
+
+from elasticllm.core.errors import AlreadyExistsError, DataLossError, InvalidArgumentError
+from elasticllm_proto.v1.worker_pb2 import TensorChunk
+
+CHUNK_BYTES = 2 << 20
+ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, chunk: TensorChunk) -> "TensorInfo":
+        return cls(chunk.name, chunk.dtype, tuple(chunk.shape))
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape) * ITEM_BYTES[self.dtype]
+
+    def chunk(self, offset: int, data: bytes, model_id: str = "") -> TensorChunk:
+        return TensorChunk(
+            name=self.name,
+            dtype=self.dtype,
+            shape=self.shape,
+            offset=offset,
+            data=data,
+            checksum=xxh3_64_intdigest(data),
+            model_id=model_id,
+        )
+
+
+def split(info: TensorInfo, data: memoryview, model_id: str = "") -> Iterator[TensorChunk]:
+    """Cut a tensor, given as a flat view of its bytes, into chunks."""
+    for offset in range(0, len(data), CHUNK_BYTES):
+        yield info.chunk(offset, bytes(data[offset : offset + CHUNK_BYTES]), model_id)
+
+
+class Arrivals:
+    """Checks that the expected tensors arrive whole: every byte once, in order and unharmed."""
+
+    def __init__(self, expected: Iterable[TensorInfo] = ()) -> None:
+        self._expected = {info.name: info for info in expected}
+        self._received: dict[str, int] = {}
+
+    def expect(self, info: TensorInfo) -> None:
+        self._expected.setdefault(info.name, info)
+
+    def accept(self, chunk: TensorChunk) -> bytes:
+        """Return the chunk's data."""
+        name, data = chunk.name, chunk.data
+        info = self._expected.get(name)
+        if info is None:
+            raise InvalidArgumentError(f"tensor {name!r:.100} is no part of the named shards")
+        if TensorInfo.of(chunk) != info:
+            raise InvalidArgumentError(
+                f"{name} must be {info.dtype} {list(info.shape)}, not {chunk.dtype:.20} "
+                f"{list(chunk.shape[:8])}: export it from the same model, dtype and num_shards"
+            )
+        if len(data) > CHUNK_BYTES or chunk.offset + len(data) > info.size:
+            raise InvalidArgumentError(
+                f"a chunk of {name} has {len(data)} bytes at {chunk.offset}, but a chunk has at "
+                f"most {CHUNK_BYTES}, and the tensor {info.size}"
+            )
+        received = self._received.get(name, 0)
+        if chunk.offset < received:
+            raise AlreadyExistsError(f"{name} was sent twice, from byte {chunk.offset}")
+        if chunk.offset > received:
+            raise DataLossError(f"{name} lacks bytes {received} to {chunk.offset}: send it again")
+        if xxh3_64_intdigest(data) != chunk.checksum:
+            raise DataLossError(f"{name} has a wrong checksum at byte {received}: send it again")
+        self._received[name] = received + len(data)
+        return data
+
+    def finish(self) -> int:
+        """Return the bytes received, once nothing is missing."""
+        for name, info in self._expected.items():
+            if (received := self._received.get(name, 0)) < info.size:
+                raise DataLossError(
+                    f"the stream ended with {received} of the {info.size} bytes of {name}: send "
+                    "all that the export gave"
+                )
+        return sum(self._received.values())
+
+
+def join(chunks: Iterable[TensorChunk]) -> dict[TensorInfo, bytearray]:
+    """Put an export's tensors together."""
+    arrivals = Arrivals()
+    tensors: dict[TensorInfo, bytearray] = {}
+    for chunk in chunks:
+        info = TensorInfo.of(chunk)
+        arrivals.expect(info)
+        tensors.setdefault(info, bytearray()).extend(arrivals.accept(chunk))
+    arrivals.finish()
+    return tensors

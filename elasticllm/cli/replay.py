@@ -1,0 +1,126 @@
+"""`elasticllm replay`: send a trace to a server, and record what happens."""
+
+import asyncio
+import json
+import resource
+import signal
+import sys
+import time
+from contextlib import suppress
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from elasticllm.core.checks import check_int, check_number
+from elasticllm.replay.output import check_writable
+from elasticllm.replay.progress import print_summary, progress_bar
+from elasticllm.replay.results import Results, Settings, write_results
+from elasticllm.replay.runner import Replay
+from elasticllm.replay.server import Server
+from elasticllm.replay.trace import read_trace
+from elasticllm.replay.workload import Workload, scale_trace
+
+
+class TooLong(StrEnum):
+    SKIP = "skip"
+    CLIP = "clip"
+
+
+def replay(
+    trace: Annotated[Path, typer.Argument(help="An Azure, BurstGPT or Mooncake trace.")],
+    url: Annotated[str, typer.Option(help="The server.")] = "http://127.0.0.1:8000",
+    api_key: Annotated[str | None, typer.Option(envvar="ELASTICLLM_API_KEY")] = None,
+    limit: Annotated[
+        int | None, typer.Option(metavar="ROWS", help="Read only the file's first rows.")
+    ] = None,
+    speed: Annotated[float, typer.Option(metavar="X", help="2 is twice as fast.")] = 1,
+    length_scale: Annotated[
+        float, typer.Option(metavar="F", help="Multiply input and output lengths by this.")
+    ] = 1,
+    too_long: Annotated[
+        TooLong, typer.Option(help="What to do with rows beyond the model's context.")
+    ] = TooLong.SKIP,
+    settle: Annotated[
+        float,
+        typer.Option(
+            metavar="SECONDS",
+            help="After the last answer, record for up to this long, until the server is as small "
+            "as it was at the start.",
+        ),
+    ] = 0,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="A request fails after this long a silence.")
+    ] = 600,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="The results file.", show_default="replay-DATE-TIME.json"
+        ),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Send nothing, and print the totals as JSON.")
+    ] = False,
+) -> None:
+    """Send a trace's requests at their own times and lengths, and record what the server does."""
+    if limit is not None:
+        check_int("--limit", limit, 1)
+    check_number("--speed", speed, 1e-6)
+    check_number("--length-scale", length_scale, 0, 1e6, above=True)
+    check_number("--settle", settle, 0)
+    check_number("--timeout", timeout, 0, above=True)
+    out = out or Path(time.strftime("replay-%Y%m%d-%H%M%S.json"))
+    if not dry_run:
+        check_writable(out, inputs=[trace])
+    workload = scale_trace(read_trace(trace, limit=limit), speed=speed, length_scale=length_scale)
+    if workload.skipped_empty:
+        print(f"Rows left out for a length of 0: {workload.skipped_empty:,}", file=sys.stderr)
+    if dry_run:
+        print(json.dumps(workload.totals()))
+        return
+
+    settings: Settings = {
+        "trace": trace.name,
+        "limit": limit,
+        "speed": speed,
+        "length_scale": length_scale,
+        "too_long": too_long.value,
+    }
+    server = Server(url, api_key=api_key, timeout_s=timeout)
+    _allow_many_connections()
+    results = asyncio.run(_record(server, workload, too_long, settle, settings, out))
+    print_summary(results)
+    print(f"Wrote {out}")
+    raise typer.Exit(130 if results.interrupted else 1 if results.failed else 0)
+
+
+async def _record(
+    server: Server,
+    workload: Workload,
+    too_long: TooLong,
+    settle_s: float,
+    settings: Settings,
+    out: Path,
+) -> Results:
+    model = await server.model()
+    run = Replay(server, model, workload.fit(model.max_model_len, clip=too_long is TooLong.CLIP))
+    with progress_bar(len(run.workload.rows)) as show:
+        task = asyncio.create_task(run.run(settle_s=settle_s, on_sample=show))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        with suppress(asyncio.CancelledError):
+            await task
+    # Written while the handlers are in place, so that a second Ctrl-C cannot lose it.
+    results = run.results(settings)
+    write_results(out, results)
+    return results
+
+
+def _allow_many_connections() -> None:
+    """Each open request is a socket, and many shells allow only 1024 or 256 by default."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (hard, 10240):  # macOS calls its hard limit infinite, and refuses that
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+            return

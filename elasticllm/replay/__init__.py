@@ -1,0 +1,1 @@
+"""Sends a request trace to a server over HTTP, records what happens, and draws it."""

@@ -1,0 +1,147 @@
+"""The results file. Users' scripts read it, so keys are only ever added: see docs/replay.md."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
+
+from elasticllm.core.errors import InvalidArgumentError
+from elasticllm.replay.output import write_whole
+
+FORMAT_VERSION = 1
+
+Settings = dict[str, str | int | float | None]
+
+# The lists in each group are equally long.
+PER_SAMPLE = (
+    *("timestamps", "tp_level_records", "cache_usage_records"),
+    *("worker_records", "running_records", "waiting_records"),
+)
+PER_REQUEST = (
+    *("arrival_times", "e2e_latencys", "queueing_latencys", "serving_latencys"),
+    *("first_token_latencys", "longest_token_gaps", "input_lengths", "output_lengths"),
+)
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, serialize_by_alias=True)
+
+
+class Failure(_Record):
+    arrival_time: float
+    status: int | None  # of the HTTP response, if there was one
+    message: str
+
+    @property
+    def refused(self) -> bool:
+        return self.status is not None and (400 <= self.status < 500 or self.status == 503)
+
+
+class Reshape(_Record):
+    time: float
+    from_shape: list[int] = Field(alias="from")
+    to_shape: list[int] = Field(alias="to")
+    reason: str
+    pause_s: float
+    duration_s: float
+    bytes_moved: int
+
+    @property
+    def change(self) -> str:
+        shapes = (self.from_shape, self.to_shape)
+        return " → ".join("+".join(map(str, shape)) or "0" for shape in shapes)
+
+
+class Results(_Record):
+    """Times are seconds on one clock. Only the seven keys with no default must be in a file."""
+
+    format_version: int = FORMAT_VERSION
+    source: str | None = None
+    model: str | None = None
+    settings: Settings = {}
+    interrupted: bool = False
+
+    requests: NonNegativeInt | None = None
+    failed: NonNegativeInt | None = None
+    refused: NonNegativeInt | None = None
+    unfinished: NonNegativeInt = 0
+    skipped_too_long: NonNegativeInt = 0
+    skipped_empty: NonNegativeInt = 0
+    clipped: NonNegativeInt = 0
+    missed_samples: NonNegativeInt = 0
+    max_send_delay_s: float = 0
+
+    timestamps: list[float]
+    tp_level_records: list[NonNegativeInt]
+    cache_usage_records: list[Annotated[float, Field(ge=0, le=1)]]
+    worker_records: list[NonNegativeInt] = []
+    running_records: list[NonNegativeInt] = []
+    waiting_records: list[NonNegativeInt] = []
+
+    arrival_times: list[float]
+    e2e_latencys: list[float]
+    queueing_latencys: list[float]
+    serving_latencys: list[float]
+    first_token_latencys: list[float] = []
+    longest_token_gaps: list[float] = []
+    input_lengths: list[NonNegativeInt] = []
+    output_lengths: list[NonNegativeInt] = []
+
+    failures: list[Failure] = []
+    reshapes: list[Reshape] = []
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        for first, *others in (PER_SAMPLE, PER_REQUEST):
+            for name in others:
+                size, wanted = len(getattr(self, name)), len(getattr(self, first))
+                if size != wanted and (size or Results.model_fields[name].is_required()):
+                    raise ValueError(f"{name} has {size} values, but {first} has {wanted}")
+        return self
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """The first and the last moment on record. Other programs' clocks do not start at 0."""
+        ends = [a + b for a, b in zip(self.arrival_times, self.e2e_latencys, strict=True)]
+        failures = [failure.arrival_time for failure in self.failures]
+        moments = [*self.timestamps, *self.arrival_times, *ends, *failures]
+        return min(moments, default=0), max(moments, default=0)
+
+
+def write_results(path: Path, results: Results) -> None:
+    """One key a line, so that `head` shows the counts."""
+    lines = (f' "{key}": {json.dumps(value)}' for key, value in results.model_dump().items())
+    write_whole(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+
+
+def read_results(path: Path) -> Results:
+    try:
+        data = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot read the results {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgumentError(
+            f"{path} is not JSON ({error}): give a file that `elasticllm replay` wrote"
+        ) from None
+    if not isinstance(data, dict):
+        raise InvalidArgumentError(f"{path} must hold one JSON object, with the results' keys")
+    if (version := data.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise InvalidArgumentError(
+            f"{path} has format_version {version!r}, but this ElasticLLM reads only "
+            f"{FORMAT_VERSION}: upgrade it"
+        )
+    try:
+        return Results.model_validate(data)
+    except ValidationError as error:
+        raise InvalidArgumentError(f"{path}: {_describe(error)}") from None
+
+
+def _describe(error: ValidationError) -> str:
+    problems = error.errors()
+    places = [".".join(map(str, problem["loc"])) for problem in problems]
+    if missing := [at for at, p in zip(places, problems, strict=True) if p["type"] == "missing"]:
+        return f"these keys are missing: {', '.join(missing[:10])}"
+    if not places[0]:
+        return str(problems[0]["ctx"]["error"])
+    return f"{places[0]} is {problems[0]['input']!r:.60}. {problems[0]['msg']}"

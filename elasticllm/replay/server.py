@@ -1,0 +1,206 @@
+"""The three calls that a replay makes to an ElasticLLM server."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import httpx
+
+from elasticllm.core.checks import refuse
+from elasticllm.core.errors import UnavailableError
+from elasticllm.replay.results import Reshape
+
+_QUERY_TIMEOUT_S = 10
+
+
+class CallError(UnavailableError):
+    def __init__(self, message: str, *, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    name: str
+    max_model_len: int
+    vocab_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class State:
+    """What /status says, over all groups."""
+
+    width: int
+    cache_usage: float
+    workers: int
+    running: int
+    waiting: int
+    reshapes: list[Reshape]  # with no time yet
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    total_s: float
+    queue_s: float
+    first_token_s: float
+    longest_gap_s: float
+
+
+class Server:
+    """Every call has a connection of its own, so none can wait for another on this side."""
+
+    def __init__(self, url: str, *, api_key: str | None, timeout_s: float) -> None:
+        self._url = _base_url(url)
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise CallError("the API key has a line break or a character that is not ASCII")
+        self._headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+        self._timeout_s = timeout_s
+        self._tls = httpx.create_ssl_context()  # slow to make, so it is shared
+
+    async def model(self) -> Model:
+        with self._explained("/v1/models"):
+            card = (await self._get("/v1/models"))["data"][0]
+            return Model(
+                name=card["id"],
+                max_model_len=int(card["max_model_len"]),
+                vocab_size=int(card["vocab_size"]),
+            )
+
+    async def state(self) -> State:
+        with self._explained("/status"):
+            status = await self._get("/status")
+            widths = [group["tensor_parallel_size"] for group in status["groups"]]
+            used, total, running, waiting = (
+                sum(group[key] for group in status["groups"])
+                for key in ("kv_blocks_used", "kv_blocks_total", "running", "waiting")
+            )
+            return State(
+                width=max(widths, default=0),
+                cache_usage=min(1, used / max(1, total)),
+                workers=sum(widths) + len(status["spares"]),
+                running=running,
+                waiting=waiting,
+                reshapes=[Reshape(**entry | {"time": 0}) for entry in status["reshapes"]],
+            )
+
+    async def complete(self, model: str, prompt: list[int], output_tokens: int) -> Timing:
+        """Stream one completion. It fails unless the server counts exactly these lengths."""
+        body = {
+            "model": model,
+            "prompt": prompt,
+            "max_tokens": output_tokens,
+            "ignore_eos": True,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        with self._explained("/v1/completions"):
+            start = time.monotonic()
+            async with (
+                self._client(self._timeout_s) as client,
+                client.stream("POST", "/v1/completions", json=body) as response,
+            ):
+                await _check_status(response)
+                moments, last = await _read_stream(response)
+                total_s = time.monotonic() - start
+            counted = last["usage"]["prompt_tokens"], last["usage"]["completion_tokens"]
+            if counted != (len(prompt), output_tokens):
+                raise CallError(
+                    f"asked for {len(prompt)} tokens in and {output_tokens} out, but the server "
+                    f"counted {counted[0]} and {counted[1]}",
+                    status=response.status_code,
+                )
+            return Timing(
+                total_s=total_s,
+                queue_s=float(last["metrics"]["queue_time_s"]),
+                first_token_s=moments[0] - start,
+                longest_gap_s=max((b - a for a, b in pairwise(moments)), default=0),
+            )
+
+    async def _get(self, route: str) -> Any:
+        async with self._client(_QUERY_TIMEOUT_S) as client:
+            response = await client.get(route)
+            await _check_status(response)
+            return response.json()
+
+    def _client(self, timeout_s: float) -> httpx.AsyncClient:
+        # A shared pool, even one with no limit, scans all its connections for each request.
+        # A proxy from the environment would add a queue of its own.
+        return httpx.AsyncClient(
+            base_url=self._url,
+            headers=self._headers,
+            timeout=timeout_s,
+            verify=self._tls,
+            trust_env=False,
+        )
+
+    @contextmanager
+    def _explained(self, route: str) -> Iterator[None]:
+        shown = f"{self._url.copy_with(userinfo=b'')}{route}"
+        try:
+            yield
+        except httpx.TimeoutException:
+            raise CallError(f"{shown} was silent for too long") from None
+        except httpx.ConnectError as error:
+            raise CallError(
+                f"cannot reach {shown} ({error}): start `elasticllm serve`, or correct --url"
+            ) from None
+        except httpx.HTTPError as error:
+            raise CallError(f"lost the connection to {shown}: {error!r}") from None
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise CallError(f"{shown} does not answer as ElasticLLM does: {error!r}") from None
+
+
+def _base_url(text: str) -> httpx.URL:
+    """Also take host:port, and the address with /v1 that OpenAI clients are given."""
+    full = text if "://" in text else f"http://{text}"
+    try:
+        url = httpx.URL(full.rstrip("/").removesuffix("/v1"))
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 2**16:
+        refuse("--url", "an address such as http://127.0.0.1:8000", text)
+    return url
+
+
+async def _check_status(response: httpx.Response) -> None:
+    if response.is_success:
+        return
+    await response.aread()
+    try:
+        message = response.json()["error"]["message"]
+    except (LookupError, TypeError, ValueError):
+        message = response.reason_phrase
+    if response.status_code == httpx.codes.UNAUTHORIZED:
+        message = "give the server's key with --api-key or $ELASTICLLM_API_KEY"
+    raise CallError(
+        f"{response.url.path} answered {response.status_code}: {message}",
+        status=response.status_code,
+    )
+
+
+async def _read_stream(response: httpx.Response) -> tuple[list[float], dict[str, Any]]:
+    """Return when each piece of the answer came, and the closing chunk with the usage."""
+    moments = []
+    closing = None
+    # Not aiter_lines(): it also breaks at U+2028 and the like, which JSON text may hold.
+    pending = b""
+    async for data in response.aiter_bytes():
+        *lines, pending = (pending + data).split(b"\n")
+        for line in lines:
+            if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+                continue
+            chunk = json.loads(line[5:])
+            if error := chunk.get("error"):
+                raise CallError(f"in the stream: {error['message']}", status=response.status_code)
+            if chunk["choices"]:
+                moments.append(time.monotonic())
+            if chunk.get("usage"):
+                closing = chunk
+    if closing is None:
+        raise CallError("the stream ended before its usage", status=response.status_code)
+    return moments, closing

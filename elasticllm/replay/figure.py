@@ -31,6 +31,9 @@ def render_figure(runs: Mapping[str, Results], kind: Literal["png", "svg"]) -> b
         "axes.grid.axis": "y",
         "axes.axisbelow": True,
         "grid.color": "#e8e8e8",
+        "legend.frameon": False,
+        "legend.borderpad": 0,
+        "legend.handletextpad": 0.2,
         "svg.fonttype": "none",  # the browser has fonts for names in any script
         "text.parse_math": False,  # a file's name may have dollar signs
     }
@@ -81,13 +84,12 @@ def _draw_samples(width: Axes, cache: Axes, run: Results, start: float) -> None:
     if run.worker_records and run.worker_records != run.tp_level_records:
         workers = np.take(run.worker_records, order)
         width.step(times, workers, ":", where="post", color=_BLUE, label="workers in use")
-        width.legend(loc="lower right", frameon=False, borderpad=0, fontsize=8)
+        width.legend(loc="lower right", fontsize=8)
     cache.plot(times, np.take(run.cache_usage_records, order), color=_GREEN)
 
 
 def _draw_arrivals(axes: Axes, run: Results, start: float, bins: NDArray[np.float64]) -> None:
-    arrivals = [*run.arrival_times, *(failure.arrival_time for failure in run.failures)]
-    counts, _ = np.histogram(np.subtract(arrivals, start), bins)
+    counts, _ = np.histogram(np.subtract(run.all_arrivals, start), bins)
     axes.stairs(counts / np.diff(bins), bins, fill=True, color="#b0b0b0")
 
 
@@ -105,7 +107,9 @@ def _draw_latencies(axes: Axes, run: Results, start: float) -> None:
         failed = [failure.arrival_time - start for failure in run.failures]
         top_edge = axes.get_xaxis_transform()
         axes.plot(failed, [0.97] * len(failed), "x", color=_RED, label="failed", transform=top_edge)
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, borderpad=0)
+    legend = axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3)
+    for key in legend.get_lines():
+        key.set_markersize(6)
 
 
 def _mark_reshapes(column: list[Axes], run: Results, start: float) -> None:

@@ -27,7 +27,7 @@ def progress_bar(requests: int) -> Iterator[OnSample]:
             ended = len(record.finished) + failed
             _, state = record.samples[-1]
             description = (
-                f"{record.sent - ended} open, {failed} failed, "
+                f"{len(record.open)} open, {failed} failed, "
                 f"width {state.width}, cache {state.cache_usage:.0%}"
             )
             progress.update(task, completed=ended, description=description, refresh=True)

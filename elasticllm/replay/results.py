@@ -88,6 +88,7 @@ class Results(_Record):
     input_lengths: list[NonNegativeInt] = []
     output_lengths: list[NonNegativeInt] = []
 
+    unanswered_arrival_times: list[float] = []
     failures: list[Failure] = []
     reshapes: list[Reshape] = []
 
@@ -101,11 +102,15 @@ class Results(_Record):
         return self
 
     @property
+    def all_arrivals(self) -> list[float]:
+        failed = [failure.arrival_time for failure in self.failures]
+        return [*self.arrival_times, *failed, *self.unanswered_arrival_times]
+
+    @property
     def span(self) -> tuple[float, float]:
         """The first and the last moment on record. Other programs' clocks do not start at 0."""
         ends = [a + b for a, b in zip(self.arrival_times, self.e2e_latencys, strict=True)]
-        failures = [failure.arrival_time for failure in self.failures]
-        moments = [*self.timestamps, *self.arrival_times, *ends, *failures]
+        moments = [*self.timestamps, *self.all_arrivals, *ends]
         return min(moments, default=0), max(moments, default=0)
 
 
@@ -126,9 +131,9 @@ def read_results(path: Path) -> Results:
         ) from None
     if not isinstance(data, dict):
         raise InvalidArgumentError(f"{path} must hold one JSON object, with the results' keys")
-    if (version := data.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    if (version := str(data.get("format_version", FORMAT_VERSION))) != str(FORMAT_VERSION):
         raise InvalidArgumentError(
-            f"{path} has format_version {version!r}, but this ElasticLLM reads only "
+            f"{path} has format_version {version:.20}, but this ElasticLLM reads only "
             f"{FORMAT_VERSION}: upgrade it"
         )
     try:

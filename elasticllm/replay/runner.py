@@ -19,7 +19,7 @@ SAMPLE_INTERVAL_S = 0.25
 class Record:
     """What has happened so far. It is whole at every moment, so a run can stop at any."""
 
-    sent: int = 0
+    open: dict[int, float] = field(default_factory=dict)  # arrivals with no answer yet, by row
     finished: list[tuple[float, Row, Timing]] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     samples: list[tuple[float, State]] = field(default_factory=list)
@@ -94,6 +94,7 @@ class Replay:
             longest_token_gaps=[round(timing.longest_gap_s, 6) for timing in timings],
             input_lengths=[row.input_tokens for _, row, _ in finished],
             output_lengths=[row.output_tokens for _, row, _ in finished],
+            unanswered_arrival_times=list(record.open.values()),
             failures=sorted(record.failures, key=lambda failure: failure.arrival_time),
             reshapes=record.reshapes,
         )
@@ -103,15 +104,14 @@ class Replay:
 
     async def _send_all(self, rows: Sequence[Row]) -> None:
         async with asyncio.TaskGroup() as requests:
-            for row in rows:
+            for index, row in enumerate(rows):
                 await asyncio.sleep(row.arrival_s - self._now())
-                requests.create_task(self._send(row))
+                requests.create_task(self._send(index, row))
 
-    async def _send(self, row: Row) -> None:
+    async def _send(self, index: int, row: Row) -> None:
         record = self.record
         prompt = self._random.integers(self._model.vocab_size, size=row.input_tokens).tolist()
-        arrival = self._now()
-        record.sent += 1
+        arrival = record.open[index] = self._now()
         record.max_send_delay_s = max(record.max_send_delay_s, arrival - row.arrival_s)
         try:
             timing = await self._server.complete(self._model.name, prompt, row.output_tokens)
@@ -120,6 +120,7 @@ class Replay:
             record.failures.append(failure)
         else:
             record.finished.append((arrival, row, timing))
+        del record.open[index]
 
     async def _sample_during(self, sending: asyncio.Task[None], on_sample: OnSample) -> None:
         while True:

@@ -36,7 +36,7 @@ _SCHEMAS = (
 )
 _EXPECTED = "a trace has the columns " + "; or ".join(", ".join(s.columns) for s in _SCHEMAS)
 _SEPARATORS = ",;\t| "
-_REMARKS = ("#", "//", "```")
+_REMARKS = ("# ", "//", "```")  # not a bare #, with which spreadsheets' error cells start
 _MAX_TITLE_LINES = 100
 
 _Lines = Iterator[tuple[int, str]]

@@ -182,6 +182,7 @@ def test_an_interrupted_run_keeps_its_results(server, write_trace, number):
     assert process.returncode == 130
     assert (results["interrupted"], results["unfinished"], results["failed"]) == (True, 2, 0)
     assert results["output_lengths"] == [1]
+    assert len(results["unanswered_arrival_times"]) == 1
 
 
 def test_the_api_key(replay, server, monkeypatch):

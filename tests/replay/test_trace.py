@@ -160,6 +160,7 @@ def test_a_pipe(tmp_path):
         (BURSTGPT[:-16], "line 4 has 4 cells"),
         (BURSTGPT.replace("Conversation", '"Conversation'), "line 2 has a quote that is not"),
         (AZURE_2023 + "Total,13330,278\n", "line 5: TIMESTAMP is 'Total'"),
+        (AZURE_2023 + "#####,1,1\n", "line 5: TIMESTAMP is '#####'"),
         (AZURE_HEADER + "15:46.7,1,1\n", "line 2: TIMESTAMP is '15:46.7'"),
         (AZURE_HEADER + "1700000000000,1,1\n", "a number of seconds"),
         (AZURE_2024.replace("00:00:00+00:00", "00:00:00"), "spelled as in the rows above"),

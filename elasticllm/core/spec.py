@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from elasticllm.core.checks import check_bool, check_int, check_number, refuse
 from elasticllm.core.layout import Layout
 from elasticllm.core.options import EngineOptions
 from elasticllm.core.stats import GroupStats, ModelInfo, ReshapeReport
@@ -17,6 +18,15 @@ class Autoscaling:
     narrow_below: float = 0.5  # of the narrower group's cache, so that narrowing causes no pressure
     narrow_after_s: float = 30.0
 
+    def __post_init__(self) -> None:
+        check_bool("enabled", self.enabled)
+        check_number("widen_above", self.widen_above, 0, 1, above=True)
+        check_number("widen_after_s", self.widen_after_s, 0)
+        check_number("narrow_below", self.narrow_below, 0, 1)
+        check_number("narrow_after_s", self.narrow_after_s, 0)
+        if self.narrow_below >= self.widen_above:
+            refuse("narrow_below", f"below widen_above ({self.widen_above:g})", self.narrow_below)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
@@ -30,11 +40,29 @@ class Spec:
     spares: int = 0
     autoscaling: Autoscaling = field(default_factory=Autoscaling)
     paused: bool = False  # observe and report, but change nothing
+    clamp_max_width: bool = False  # max_width is a default, so a model with fewer shards is fine
+    replace_in_place: bool = False  # a rollout with no room for both stops an old group first
+    schedule_timeout_s: float = 300.0  # then a partly scheduled group gives its workers back
+
+    def __post_init__(self) -> None:
+        check_int("min_width", self.min_width, 1)
+        check_int("max_width", self.max_width, self.min_width)
+        check_int("min_replicas", self.min_replicas, 0)
+        check_int("max_replicas", self.max_replicas, max(1, self.min_replicas))
+        check_int("spares", self.spares, 0)
+        if self.workers is not None:
+            check_int("workers", self.workers, 0)
+        if self.max_workers is not None:
+            least = max(self.workers or 0, self.min_width * max(1, self.min_replicas))
+            check_int("max_workers", self.max_workers, least)
+        for name in ("paused", "clamp_max_width", "replace_in_place"):
+            check_bool(name, getattr(self, name))
+        check_number("schedule_timeout_s", self.schedule_timeout_s, 0, above=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
-    reason: str  # CamelCase, as in a Kubernetes condition
+    reason: str  # one of core.policy.reasons.Reason
     message: str
 
 

@@ -1,0 +1,161 @@
+"""Carries out actions, each in a task of its own, and keeps the back-off timers."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterable
+
+from elasticllm.control.observer import Observer
+from elasticllm.control.reporter import Reporter
+from elasticllm.core.errors import (
+    DoesNotFitError,
+    ElasticLLMError,
+    InvalidArgumentError,
+    NotFoundError,
+)
+from elasticllm.core.fleet import Fleet
+from elasticllm.core.policy.actions import (
+    Action,
+    Form,
+    Reshape,
+    SetMaxWidth,
+    Start,
+    Stop,
+    Unload,
+    Warm,
+    addresses_of,
+)
+from elasticllm.core.policy.backoff import STARTING, Failure, next_failure, topic_of
+from elasticllm.core.policy.reasons import Reason
+from elasticllm.core.sizes import format_size
+from elasticllm.core.spec import Problem
+from elasticllm.core.stats import ReshapeReport
+
+logger = logging.getLogger(__name__)
+
+FLEET_RETRY_S = 1.0
+_LOAD_REASONS: dict[type[Exception], Reason] = {
+    NotFoundError: Reason.MODEL_NOT_FOUND,
+    InvalidArgumentError: Reason.MODEL_UNSUPPORTED,
+    DoesNotFitError: Reason.WEIGHTS_DO_NOT_FIT,
+}
+
+
+class Actor:
+    def __init__(
+        self, fleet: Fleet, observer: Observer, reporter: Reporter, on_done: Callable[[], None]
+    ) -> None:
+        self.pending: dict[asyncio.Task[None], Action] = {}
+        self.failures: dict[str, Failure] = {}
+        self.last_report: ReshapeReport | None = None
+        self._fleet, self._observer, self._reporter = fleet, observer, reporter
+        self._on_done = on_done
+
+    def begin(self, action: Action) -> None:
+        task = asyncio.create_task(self._run(action))
+        self.pending[task] = action
+        task.add_done_callback(self._end)
+
+    def abandon_loads(self, addresses: set[str | None]) -> None:
+        """These workers are being stopped, which is no failure to load the model."""
+        for task, action in self.pending.items():
+            if isinstance(action, Warm) and action.address in addresses:
+                task.cancel()
+
+    async def close(self) -> None:
+        for task in self.pending:
+            task.cancel()
+        await asyncio.gather(*self.pending, return_exceptions=True)
+
+    def _end(self, task: asyncio.Task[None]) -> None:
+        del self.pending[task]
+        self._on_done()
+
+    async def _run(self, action: Action) -> None:
+        try:
+            await self._perform(action)
+        except Exception as error:
+            if not isinstance(error, ElasticLLMError):
+                logger.exception("%s failed", type(action).__name__)
+            self._fail(topic_of(action), _explain(action, error))
+            if isinstance(action, Stop):
+                await asyncio.sleep(FLEET_RETRY_S)  # no timer holds back the stopping of workers
+        await self._observer.refresh(addresses_of(action))
+
+    def _fail(self, topic: str, problem: Problem) -> None:
+        last = self.failures.get(topic)
+        self.failures[topic] = next_failure(last, topic, problem, time.time())
+        if not last or last.problem != problem:
+            self._reporter.event(problem, warning=True)
+
+    async def _perform(self, action: Action) -> None:
+        worker, tell = self._observer.connection, self._reporter.event
+        match action:
+            case Start():
+                await self._fleet.start(action.units, near=action.near)
+                count = action.units * self._fleet.unit_size
+                tell(Reason.WORKERS_REQUESTED.because(f"{count} more: {action.reason}"))
+            case Stop():
+                if action.problem:
+                    self._fail(STARTING, action.problem)
+                await self._fleet.stop(action.units)
+                tell(Reason.WORKERS_STOPPED.because(f"{', '.join(action.units)}: {action.reason}"))
+            case Warm():
+                await worker(action.address).load_model(action.options)
+            case SetMaxWidth():
+                await worker(action.address).set_max_width(action.max_width)
+            case Unload():
+                await _all(worker(address).unload() for address in action.addresses)
+                tell(Reason.UNLOADED.because(f"{', '.join(action.addresses)}: {action.reason}"))
+            case Form():
+                await _all(
+                    worker(member.address).load_model(action.options, member.shards, action.peers)
+                    for member in action.layout.members
+                )
+                await self._switch(action)
+            case Reshape():
+                await self._switch(action)
+
+    async def _switch(self, action: Form | Reshape) -> None:
+        # Told first, or the new leader would refuse long requests until it is.
+        leader = self._observer.connection(action.layout.leader.address)
+        await leader.set_max_width(action.max_width)
+        if isinstance(action, Form):
+            report = await leader.reshape(action.layout, expected_epoch=0, reason=action.reason)
+            event = Reason.FORMED.because(f"a group of width {report.to_width}: {action.reason}")
+        else:
+            report = await self._observer.connection(action.old.leader.address).reshape(
+                action.layout,
+                expected_epoch=action.old.epoch,
+                reason=action.reason,
+                allow_preemption=action.allow_preemption,
+            )
+            event = Reason.RESHAPED.because(
+                f"from width {report.from_width} to {report.to_width} with a pause of "
+                f"{report.pause_s * 1000:.1f} ms, moving {format_size(report.bytes_moved)} in "
+                f"{report.duration_s:.1f} s: {action.reason}"
+            )
+        self.last_report = report
+        for topic in (STARTING, topic_of(action)):
+            self.failures.pop(topic, None)
+        self._reporter.event(event)
+
+
+async def _all(calls: Iterable[Awaitable[object]]) -> None:
+    """Raise only once every call has ended, so that none outlasts its action."""
+    for result in await asyncio.gather(*calls, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+
+
+def _explain(action: Action, error: Exception) -> Problem:
+    match action:
+        case Start() | Stop():
+            reason = Reason.FLEET_FAILED
+        case Warm() | Form():
+            reason = _LOAD_REASONS.get(type(error), Reason.LOAD_FAILED)
+        case _ if isinstance(error, DoesNotFitError):
+            reason = Reason.REQUESTS_DO_NOT_FIT
+        case _:
+            reason = Reason.RESHAPE_FAILED
+    return reason.because(str(error) or type(error).__name__)

@@ -1,0 +1,233 @@
+"""The loop: observe, decide, act. It keeps nothing that a new controller could not do without."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from math import inf
+
+from elasticllm.control.actor import Actor
+from elasticllm.control.observer import INTERVAL_S, Observer
+from elasticllm.control.reporter import OnEvent, OnStatus, Reporter
+from elasticllm.core.errors import FailedPreconditionError, UnavailableError
+from elasticllm.core.fleet import Fleet
+from elasticllm.core.policy.actions import Form, Reshape, Stop, addresses_of
+from elasticllm.core.policy.decide import Decision, decide
+from elasticllm.core.policy.history import History
+from elasticllm.core.policy.limits import check_width
+from elasticllm.core.policy.observation import Observation
+from elasticllm.core.policy.reasons import Reason, as_error
+from elasticllm.core.spec import Group, Spec, Status
+from elasticllm.core.stats import ReshapeReport
+
+logger = logging.getLogger(__name__)
+
+
+class Controller:
+    def __init__(
+        self,
+        spec: Spec,
+        fleet: Fleet,
+        *,
+        token: str,
+        on_status: OnStatus | None = None,
+        on_event: OnEvent | None = None,
+        revision: str = "",
+    ) -> None:
+        """`revision` is what an earlier controller pinned, for when no worker is left."""
+        self.status = Status()
+        self._spec, self._fleet = spec, fleet
+        self._observer = Observer(token)
+        self._reporter = Reporter(on_status, on_event)
+        self._actor = Actor(fleet, self._observer, self._reporter, self.wake)
+        self._history = History(template=fleet.template, revision=revision)
+        self._demand = 0
+        self._pin: tuple[int | None, float] = (None, inf)  # a width asked for by hand, and its end
+        self._manual = asyncio.Lock()
+        self._woken = asyncio.Event()
+        self._waiters: list[asyncio.Future[Observation]] = []
+        self._is_stopped = False
+
+    def update(self, spec: Spec) -> None:
+        """The next status reflects this spec, and is reported even if it has not changed."""
+        self._reporter.forget_status()
+        if spec != self._spec:
+            self._spec = spec
+            self._actor.failures.clear()  # the change may be the cure
+        self.wake()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def note_demand(self, requests: int) -> None:
+        if requests and not self._demand:
+            self.wake()
+        self._demand = requests
+
+    async def run(self) -> None:
+        """Control until cancelled, which leaves the workers serving."""
+        reporting = asyncio.create_task(self._reporter.run())
+        try:
+            while True:
+                self._woken.clear()
+                await self._round()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(INTERVAL_S):
+                        await self._woken.wait()
+        finally:
+            self._is_stopped = True
+            for waiter in self._waiters:
+                if not waiter.done():
+                    waiter.set_exception(UnavailableError("the deployment was closed"))
+            reporting.cancel()
+            await self._actor.close()
+            await self._observer.close()
+
+    async def settle(self) -> None:
+        """Return once the spec is met, or raise the first reason why it is not."""
+        while True:
+            seen = await self._next_round()
+            if self.status.degraded:
+                raise as_error(self.status.degraded)
+            if not (self.status.progressing or seen.pending or self._actor.pending):
+                return
+
+    async def reshape(self, width: int) -> ReshapeReport:
+        """Take every group to `width`, and return once the workers left over are stopped."""
+        async with self._manual:
+            self.wake()
+            seen = await self._next_round()
+            if self._spec.paused:
+                raise FailedPreconditionError("the controller is paused, so it reshapes nothing")
+            check_width(width, self._spec, self._history.model, seen)
+            pin, report = self._pin, self._actor.last_report
+            self._pin = (width, inf)
+            self._actor.failures.clear()
+            try:
+                await self._until(lambda seen: self._has_reached(width, seen))
+            except BaseException:
+                self._pin = pin
+                raise
+            rules = self._spec.autoscaling
+            self._pin = (width, time.time() + rules.narrow_after_s if rules.enabled else inf)
+            if (latest := self._actor.last_report) and latest is not report:
+                return latest
+            return _unchanged(self.status.groups[0])
+
+    def _has_reached(self, width: int, seen: Observation) -> bool:
+        if self.status.degraded and any(r.stats.missing_shards for r in seen.replicas):
+            raise as_error(self.status.degraded)
+        actions = (*seen.pending, *self._actor.pending.values())
+        if any(isinstance(action, Form | Reshape | Stop) for action in actions):
+            return False
+        if seen.replicas and all(r.width == width and r.is_steady for r in seen.replicas):
+            return True
+        if seen.failures and self.status.degraded:
+            raise as_error(self.status.degraded)
+        return False
+
+    async def _until(self, is_done: Callable[[Observation], bool]) -> None:
+        self.wake()
+        while not is_done(await self._next_round()):
+            pass
+
+    async def _next_round(self) -> Observation:
+        """Wait for a round that begins after this call, and return what it saw."""
+        if self._is_stopped:
+            raise UnavailableError("the deployment was closed")
+        self._waiters.append(asyncio.get_running_loop().create_future())
+        return await self._waiters[-1]
+
+    async def _round(self) -> None:
+        waiters = len(self._waiters)
+        try:
+            seen = await self._observe()
+        except Exception as error:
+            problem = Reason.FLEET_FAILED.because(f"the workers cannot be listed: {error}")
+            if problem != self.status.degraded:
+                logger.exception("could not observe the workers")
+            self.status = replace(self.status, degraded=problem)
+            if self._history.now > -inf:  # else it would say that nothing serves, without a look
+                self._reporter.status(self.status)
+            return
+        self._history = self._history.after(seen, self._spec)
+        decision = decide(self._spec, seen, self._history)
+        self._act(decision, seen)
+        self.status = self._describe(decision, seen)
+        self._reporter.status(self.status)
+        for waiter in self._waiters[:waiters]:
+            if not waiter.done():
+                waiter.set_result(seen)
+        del self._waiters[:waiters]
+
+    async def _observe(self) -> Observation:
+        # Read first: an action that ends during the look may not show in it.
+        pending = tuple(self._actor.pending.values())
+        in_use = {address for action in pending for address in addresses_of(action)}
+        workers = await self._observer.look(await self._fleet.list(), in_use)
+        now, failures = time.time(), self._actor.failures
+        for topic, failure in list(failures.items()):
+            if failure.is_stale(now) or self._fleet.template != self._history.template:
+                del failures[topic]
+        width, until = self._pin
+        return Observation(
+            now=now,
+            workers=tuple(workers),
+            template=self._fleet.template,
+            unit_size=self._fleet.unit_size,
+            pending=pending,
+            failures=dict(failures),
+            demand=self._demand,
+            pinned_width=width if now < until else None,
+        )
+
+    def _act(self, decision: Decision, seen: Observation) -> None:
+        for action in decision.actions:
+            if isinstance(action, Stop):
+                self._actor.abandon_loads(
+                    {w.address for w in seen.workers if w.unit in action.units}
+                )
+            self._actor.begin(action)
+        if not (decision.actions or decision.progressing or seen.pending):
+            # Nothing is left to retry.
+            for topic in seen.failures:
+                if not seen.backs_off(topic):
+                    self._actor.failures.pop(topic, None)
+
+    def _describe(self, decision: Decision, seen: Observation) -> Status:
+        # While the lead changes hands, one look can miss both leaders.
+        groups = {g.layout.group: g for g in self.status.groups if g.layout.group in seen.changing}
+        for replica in seen.replicas:
+            if not replica.stats.missing_shards:
+                groups[replica.name] = Group(layout=replica.layout, stats=replica.stats)
+        reports = [report for replica in seen.replicas for report in replica.stats.reshapes]
+        return Status(
+            groups=tuple(groups[name] for name in sorted(groups)),
+            spares=sum(bool(worker.model) for worker in seen.idle),
+            workers=len(seen.live),
+            model=self._history.model or next((r.model for r in seen.replicas), None),
+            progressing=decision.progressing,
+            degraded=decision.degraded,
+            last_reshape=max(
+                (report for report in reports if report.from_width),
+                key=lambda report: report.finished_at,
+                default=self.status.last_reshape,
+            ),
+        )
+
+
+def _unchanged(group: Group) -> ReshapeReport:
+    return ReshapeReport(
+        group=group.layout.group,
+        epoch=group.layout.epoch,
+        from_width=group.layout.width,
+        to_width=group.layout.width,
+        reason=f"the width is {group.layout.width} already",
+        pause_s=0.0,
+        duration_s=0.0,
+        prepare_s=0.0,
+        bytes_moved=0,
+        finished_at=time.time(),
+    )

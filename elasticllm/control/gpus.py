@@ -1,0 +1,71 @@
+"""Finds the GPUs that workers can use, without importing torch or making a CUDA context."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from importlib.util import find_spec
+from itertools import takewhile
+from pathlib import Path
+
+from elasticllm.core.checks import check_int, refuse
+from elasticllm.core.errors import InvalidArgumentError
+from elasticllm.core.options import EngineOptions
+
+
+def choose_gpus(options: EngineOptions, devices: Sequence[int] | None) -> list[int]:
+    """The CUDA ordinals to run on. There are none if the workers will use the CPU."""
+    if options.device == "cpu":
+        if devices is not None:
+            raise InvalidArgumentError("devices lists GPUs, but device is cpu: leave one out")
+        return []
+    count = count_gpus()
+    if not count and (options.device == "cuda" or devices is not None):
+        raise InvalidArgumentError(
+            "a GPU was asked for, but there is none: check the driver, CUDA_VISIBLE_DEVICES and "
+            "that torch is a CUDA build, or use the device cpu"
+        )
+    if devices is None:
+        return list(range(count))
+    if not isinstance(devices, Sequence) or not devices:
+        refuse("devices", "a list of CUDA ordinals", devices)
+    for ordinal in devices:
+        check_int("devices", ordinal, 0, count - 1)
+    if len(set(devices)) < len(devices):
+        refuse("devices", "a list that names each GPU once", devices)
+    return list(devices)
+
+
+def count_gpus() -> int:
+    if not _torch_has_cuda():
+        return 0
+    # NVML comes first because a process that has started the driver cannot use CUDA after a fork.
+    installed = _count_with("libnvidia-ml.so.1", "nvmlInit_v2", "nvmlDeviceGetCount_v2")
+    if installed is None:
+        return _count_with("libcuda.so.1", "cuInit", "cuDeviceGetCount") or 0
+    return count_visible(os.environ.get("CUDA_VISIBLE_DEVICES"), installed)
+
+
+def count_visible(setting: str | None, installed: int) -> int:
+    """Apply CUDA_VISIBLE_DEVICES as CUDA does: the list ends at the first entry that is no GPU."""
+    if setting is None or not installed:
+        return installed
+
+    def is_gpu(entry: str) -> bool:
+        return entry.startswith(("GPU-", "MIG-")) or (entry.isdecimal() and int(entry) < installed)
+
+    return len(set(takewhile(is_gpu, map(str.strip, setting.split(",")))))
+
+
+def _torch_has_cuda() -> bool:
+    torch = find_spec("torch")
+    return bool(torch and torch.origin and any(Path(torch.origin).parent.glob("lib/*torch_cuda*")))
+
+
+def _count_with(library: str, init: str, get_count: str) -> int | None:
+    try:
+        loaded = ctypes.CDLL(library)
+    except OSError:
+        return None
+    count = ctypes.c_int()
+    failed = loaded[init](0) or loaded[get_count](ctypes.byref(count))
+    return None if failed else count.value

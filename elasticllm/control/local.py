@@ -1,0 +1,99 @@
+"""One model on this machine: the controller over a fleet of processes."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from elasticllm.control.controller import Controller
+from elasticllm.control.gpus import choose_gpus
+from elasticllm.control.processes import ProcessFleet
+from elasticllm.core.checks import check_int
+from elasticllm.core.errors import FailedPreconditionError, InvalidArgumentError
+from elasticllm.core.options import EngineOptions
+from elasticllm.core.spec import Spec, Status
+from elasticllm.core.stats import ReshapeReport
+
+CPU_MAX_WIDTH = 4
+
+
+def default_max_width(options: EngineOptions, devices: Sequence[int] | None = None) -> int:
+    """The model may have fewer shards than this, so set `Spec.clamp_max_width` with it."""
+    return len(choose_gpus(options, devices)) or CPU_MAX_WIDTH
+
+
+class LocalDeployment:
+    def __init__(self, spec: Spec, devices: Sequence[int] | None = None) -> None:
+        check_int("min_replicas", spec.min_replicas, 1)  # nothing here would wake it from zero
+        self.token = secrets.token_urlsafe(32)
+        gpus = choose_gpus(spec.engine, devices)
+        most = spec.workers or spec.max_workers or spec.max_width * spec.max_replicas + spec.spares
+        share_gpus = spec.engine.worker_memory is not None and most > len(gpus)
+        if gpus and not share_gpus:
+            spec = _one_worker_per_gpu(spec, len(gpus))
+        self._fleet = ProcessFleet(
+            token=self.token, gpus=gpus, share_gpus=share_gpus, on_change=self._wake
+        )
+        self._controller = Controller(spec, self._fleet, token=self.token)
+        self._task: asyncio.Task[None] | None = None
+
+    @property
+    def status(self) -> Status:
+        return self._controller.status
+
+    async def start(self) -> None:
+        """Return once the model serves and the spares are warm. A failure leaves nothing behind."""
+        if self._task:
+            raise FailedPreconditionError("a deployment starts only once: make another")
+        self._task = asyncio.create_task(self._controller.run())
+        try:
+            await self._controller.settle()
+        except BaseException:
+            await self.close()
+            raise
+
+    async def addresses(self) -> list[str]:
+        return [w.address for w in await self._fleet.list() if w.address and not w.ended]
+
+    async def reshape(self, width: int) -> ReshapeReport:
+        if not self._task:
+            raise FailedPreconditionError("the deployment has not been started")
+        return await self._controller.reshape(width)
+
+    async def close(self) -> None:
+        try:
+            if self._task:
+                self._task.cancel()
+                await asyncio.wait([self._task])
+        finally:
+            self._fleet.kill()
+        if self._task and not self._task.cancelled():
+            self._task.result()  # a fault of the controller's own
+
+    def kill(self) -> None:
+        """`close` for callers with no event loop: another thread, a finalizer, atexit."""
+        if self._task:
+            with suppress(RuntimeError):  # the loop is closed
+                self._task.get_loop().call_soon_threadsafe(self._task.cancel)
+        self._fleet.kill()
+
+    def _wake(self) -> None:
+        if self._task:
+            with suppress(RuntimeError):
+                self._task.get_loop().call_soon_threadsafe(self._controller.wake)
+
+
+def _one_worker_per_gpu(spec: Spec, gpus: int) -> Spec:
+    least = spec.workers or spec.min_width * spec.min_replicas + spec.spares
+    widest = 0 if spec.clamp_max_width else spec.max_width
+    for workers, what in (
+        (least, f"{spec.min_replicas} × width {spec.min_width} with {spec.spares} spares"),
+        (widest, f"the largest tensor-parallel width of {spec.max_width}"),
+    ):
+        if workers > gpus:
+            raise InvalidArgumentError(
+                f"{what} takes {workers} GPUs, but there are {gpus}: ask for fewer workers, or "
+                f"set worker_memory so that they can share a GPU"
+            )
+    return replace(spec, max_workers=min(gpus, spec.max_workers or gpus))

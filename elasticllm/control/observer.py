@@ -1,0 +1,107 @@
+"""Asks every worker for its stats, and lets none that is slow hold up the others."""
+
+import asyncio
+import time
+from collections.abc import Collection, Sequence
+
+from elasticllm.core.errors import ElasticLLMError
+from elasticllm.core.fleet import FleetWorker
+from elasticllm.core.policy.observation import LOST_AFTER_S, Worker
+from elasticllm.core.stats import WorkerStats
+from elasticllm.rpc.connection import WorkerConnection
+
+INTERVAL_S = 0.4
+PATIENCE_S = 0.2  # an answer that takes longer counts in a later round
+TIMEOUT_S = 4.0
+
+
+class _Probe:
+    def __init__(self, name: str, address: str, token: str) -> None:
+        self.name = name
+        self.connection = WorkerConnection(address, token)
+        self.stats: WorkerStats | None = None
+        self.silent_s = 0.0
+        self.has_answered = False
+        self.call: asyncio.Task[None] | None = None
+        self._asked_at = self._heard_at = time.monotonic()
+
+    async def ask(self) -> None:
+        asked_at = time.monotonic()
+        try:
+            stats = await self.connection.stats(TIMEOUT_S)
+        except ElasticLLMError:
+            stats = None
+        if asked_at < self._asked_at:
+            return  # a later call has ended already
+        now = time.monotonic()
+        if stats:
+            self.stats, self.silent_s, self.has_answered = stats, 0.0, True
+        else:
+            if self.silent_s and now - asked_at < TIMEOUT_S / 2:
+                self.stats = None  # turned away again: a frozen worker would let the call time out
+            # Capped, so that the time in which this process was suspended is not held against it.
+            self.silent_s += min(now - self._heard_at, TIMEOUT_S + INTERVAL_S)
+        self._asked_at, self._heard_at = asked_at, now
+
+    async def close(self) -> None:
+        if self.call:
+            self.call.cancel()
+        await self.connection.close()
+
+
+class Observer:
+    def __init__(self, token: str) -> None:
+        self._token = token
+        self._probes: dict[str, _Probe] = {}
+        self._has_looked = False
+
+    def connection(self, address: str) -> WorkerConnection:
+        return self._probes[address].connection
+
+    async def look(self, listed: Sequence[FleetWorker], in_use: Collection[str]) -> list[Worker]:
+        """Connections to the addresses `in_use` stay open, listed or not."""
+        names = {worker.address: worker.name for worker in listed if worker.address}
+        for address, probe in list(self._probes.items()):
+            if names.get(address) != probe.name and address not in in_use:
+                await self._probes.pop(address).close()
+        for address in names.keys() - self._probes.keys():
+            self._probes[address] = _Probe(names[address], address, self._token)
+
+        probes = [self._probes[w.address] for w in listed if w.address and not w.ended]
+        await self._ask(probes)
+        # Workers from before this controller may lead groups, so nothing is decided without them.
+        while not self._has_looked and any(
+            not probe.has_answered and probe.silent_s < LOST_AFTER_S for probe in probes
+        ):
+            await asyncio.sleep(INTERVAL_S)
+            await self._ask(probes)
+        self._has_looked = True
+        return [self._describe(worker) for worker in listed]
+
+    async def refresh(self, addresses: Collection[str]) -> None:
+        """Make sure that no later look shows these workers as they were before this call."""
+        await asyncio.gather(*(self._probes[address].ask() for address in addresses))
+
+    async def close(self) -> None:
+        while self._probes:
+            await self._probes.popitem()[1].close()
+
+    async def _ask(self, probes: list[_Probe]) -> None:
+        calls = []
+        for probe in probes:
+            if not probe.call or probe.call.done():
+                probe.call = asyncio.create_task(probe.ask())
+                calls.append(probe.call)
+        if calls:
+            await asyncio.wait(calls, timeout=PATIENCE_S)
+
+    def _describe(self, worker: FleetWorker) -> Worker:
+        probe = self._probes.get(worker.address or "")
+        if not probe or probe.name != worker.name:
+            return Worker(**vars(worker))
+        return Worker(
+            **vars(worker),
+            stats=probe.stats,
+            silent_s=probe.silent_s,
+            has_answered=probe.has_answered,
+        )

@@ -1,0 +1,1 @@
+"""The scaling policy. `decide.decide` is its entry: observations in, actions out."""

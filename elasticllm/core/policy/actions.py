@@ -1,0 +1,80 @@
+"""What the policy can ask for. Workers are named by their addresses."""
+
+from dataclasses import dataclass
+
+from elasticllm.core.layout import Layout
+from elasticllm.core.options import EngineOptions
+from elasticllm.core.spec import Problem
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    units: int
+    near: tuple[str, ...] = ()
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stop:
+    units: tuple[str, ...]
+    reason: str
+    problem: Problem | None = None  # set if starting others should back off
+
+
+@dataclass(frozen=True, kw_only=True)
+class Warm:
+    """Load the model with no shards, which makes a spare."""
+
+    address: str
+    options: EngineOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unload:
+    """A group whose workers are unloaded ends, and its clients resume on the others."""
+
+    addresses: tuple[str, ...]
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Form:
+    """Load each member's shards, from `peers` where they hold them, and make the group."""
+
+    layout: Layout
+    options: EngineOptions
+    peers: tuple[str, ...]
+    max_width: int
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reshape:
+    old: Layout
+    layout: Layout
+    allow_preemption: bool
+    max_width: int
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SetMaxWidth:
+    address: str
+    max_width: int
+
+
+Action = Start | Stop | Warm | Unload | Form | Reshape | SetMaxWidth
+
+
+def addresses_of(action: Action) -> set[str]:
+    """The workers that an action keeps to itself until it ends."""
+    match action:
+        case Warm() | SetMaxWidth():
+            return {action.address}
+        case Unload():
+            return set(action.addresses)
+        case Form():
+            return {member.address for member in action.layout.members}
+        case Reshape():
+            return {member.address for member in action.old.members + action.layout.members}
+    return set()

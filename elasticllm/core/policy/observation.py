@@ -1,0 +1,181 @@
+"""What the controller sees at one moment, and the groups and free workers that follow from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from elasticllm.core.fleet import FleetWorker
+from elasticllm.core.layout import Layout, Member
+from elasticllm.core.policy.actions import Action, Form, Reshape, Stop, Unload, addresses_of
+from elasticllm.core.policy.backoff import Failure
+from elasticllm.core.stats import GroupStats, ModelInfo, WorkerStats
+
+LOST_AFTER_S = 8.0
+FIRST_ANSWER_S = 120.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Worker(FleetWorker):
+    stats: WorkerStats | None = None  # its last answer; None while it refuses connections
+    silent_s: float = 0.0  # for how long calls to it have failed
+    has_answered: bool = False
+
+    @property
+    def is_lost(self) -> bool:
+        if self.has_answered:
+            return self.ended or self.silent_s >= LOST_AFTER_S
+        return self.ended or (self.silent_s >= FIRST_ANSWER_S and self.problem is None)
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.leaving or bool(self.stats and self.stats.leaving)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.stats and self.stats.busy)
+
+    @property
+    def model(self) -> ModelInfo | None:
+        return self.stats.model if self.stats else None
+
+    @property
+    def shards(self) -> tuple[int, ...]:
+        return self.stats.shards if self.stats else ()
+
+    @property
+    def kind(self) -> tuple[str, str, str]:
+        """The members of a group agree in this."""
+        assert self.stats and self.model
+        return self.stats.device_name, self.stats.version, self.model.model_id
+
+    @property
+    def member(self) -> Member:
+        assert self.address and self.stats
+        return Member(address=self.address, worker_id=self.stats.worker_id, shards=self.shards)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replica:
+    """A group, as its leader reports it."""
+
+    layout: Layout
+    stats: GroupStats
+    model: ModelInfo
+    workers: tuple[Worker, ...]  # the leader first; less those that the fleet no longer lists
+    is_outdated: bool  # started for an earlier spec
+    is_steady: bool  # every member answers, and none is in the middle of something
+
+    @property
+    def name(self) -> str:
+        return self.layout.group
+
+    @property
+    def width(self) -> int:
+        return self.layout.width
+
+    @property
+    def staying(self) -> list[Worker]:
+        return [worker for worker in self.workers if not worker.is_leaving]
+
+    @property
+    def is_draining(self) -> bool:
+        return len(self.staying) < self.width
+
+    def blocks(self, width: int) -> int:
+        return self.model.kv_blocks_by_width[width - 1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observation:
+    now: float  # on the clock of FleetWorker.created_at
+    workers: tuple[Worker, ...] = ()
+    template: str = ""
+    unit_size: int = 1
+    pending: tuple[Action, ...] = ()  # begun, and not yet seen in the workers' stats
+    failures: Mapping[str, Failure] = field(default_factory=dict)  # by back-off topic
+    demand: int = 0  # requests that gateways hold for want of a group
+    pinned_width: int | None = None  # asked for by hand
+
+    def backs_off(self, topic: str) -> bool:
+        return topic in self.failures and self.now < self.failures[topic].retry_at
+
+    @cached_property
+    def live(self) -> list[Worker]:
+        """A unit stops as a whole, so one lost worker takes the others of its unit along."""
+        doomed = {worker.unit for worker in self.workers if worker.is_lost}
+        doomed.update(unit for a in self.pending if isinstance(a, Stop) for unit in a.units)
+        return [
+            worker
+            for worker in self.workers
+            if worker.unit not in doomed and (worker.stats or not worker.has_answered)
+        ]
+
+    @cached_property
+    def usable(self) -> list[Worker]:
+        """The workers that have a future, in a group or not, running or not."""
+        return [w for w in self.live if w.template == self.template and not w.is_leaving]
+
+    @cached_property
+    def claimed(self) -> set[str]:
+        return {address for action in self.pending for address in addresses_of(action)}
+
+    @cached_property
+    def replicas(self) -> list[Replica]:
+        live = {worker.address: worker for worker in self.live}
+        dead = {worker.address for worker in self.workers} - live.keys()
+        dead.update(at for a in self.pending if isinstance(a, Unload) for at in a.addresses)
+        found: dict[str, Replica] = {}
+        for leader in self.live:
+            stats = leader.stats
+            if not (stats and stats.layout and stats.group and stats.model):
+                continue
+            addresses = [member.address for member in stats.layout.members]
+            # While the lead changes hands, one look can catch both leaders.
+            rival = found.get(stats.layout.group)
+            if dead.intersection(addresses) or (rival and rival.layout.epoch > stats.layout.epoch):
+                continue
+            workers = tuple(live[address] for address in addresses if address in live)
+            found[stats.layout.group] = Replica(
+                layout=stats.layout,
+                stats=stats.group,
+                model=stats.model,
+                workers=workers,
+                is_outdated=leader.template != self.template,
+                is_steady=all(map(self._is_at_rest, workers)),
+            )
+        return [found[name] for name in sorted(found)]
+
+    @cached_property
+    def outdated(self) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.is_outdated]
+
+    @cached_property
+    def changing(self) -> dict[str, Layout]:
+        """Where the up-to-date groups that are being formed or reshaped will end."""
+        outdated = {replica.name for replica in self.outdated}
+        layouts = (a.layout for a in self.pending if isinstance(a, Form | Reshape))
+        return {layout.group: layout for layout in layouts if layout.group not in outdated}
+
+    @cached_property
+    def engaged(self) -> set[str]:
+        """The addresses of those that serve, or are about to."""
+        layouts = [replica.layout for replica in self.replicas] + list(self.changing.values())
+        return {member.address for layout in layouts for member in layout.members}
+
+    @cached_property
+    def free(self) -> list[Worker]:
+        return [worker for worker in self.usable if worker.address not in self.engaged]
+
+    @cached_property
+    def idle(self) -> list[Worker]:
+        """The free workers that can be given something to do now."""
+        return [w for w in self.free if self._is_at_rest(w) and w.stats and not w.stats.layout]
+
+    @cached_property
+    def survivors(self) -> list[Worker]:
+        """They hold shards in no group: it lost a member, or its forming was cut short."""
+        return [w for w in self.free if w.shards and w.address not in self.claimed]
+
+    def _is_at_rest(self, worker: Worker) -> bool:
+        answers = worker.stats is not None and not worker.silent_s
+        return answers and not worker.is_busy and worker.address not in self.claimed

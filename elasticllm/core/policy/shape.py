@@ -1,0 +1,167 @@
+"""What shape we want: a width for each group. It names no worker, and no step to get there."""
+
+from dataclasses import dataclass, replace
+
+from elasticllm.core.policy.history import History
+from elasticllm.core.policy.limits import Limits
+from elasticllm.core.policy.observation import Observation, Replica
+from elasticllm.core.policy.thresholds import Thresholds
+from elasticllm.core.spec import Spec
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    replica: Replica | None = None  # None for a group that is to be formed
+    width: int  # 0 retires it
+    reason: str = ""
+
+    @property
+    def present_width(self) -> int:
+        return self.replica.width if self.replica else 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """It leaves out the groups that are outdated, and those that are changing already."""
+
+    targets: tuple[Target, ...]
+    spares: int = 0
+    reserve: int = 0  # more workers that may stay if they are there, but are not to be started
+
+
+def want_shape(spec: Spec, limits: Limits, seen: Observation, history: History) -> Shape:
+    replicas = [r for r in seen.replicas if not r.is_outdated and r.name not in seen.changing]
+    if not limits.is_feasible:
+        return Shape(targets=tuple(Target(replica=r, width=r.width) for r in replicas))
+    if seen.pinned_width:
+        limits = replace(limits, floor=seen.pinned_width, ceiling=seen.pinned_width)
+    rules = Thresholds(spec, limits, history) if spec.autoscaling.enabled else None
+    taken = sum(layout.width for layout in seen.changing.values())
+
+    targets = [_choose_width(replica, limits, rules, seen) for replica in replicas]
+    targets = _choose_replicas(targets, spec, limits, rules, seen, history)
+    targets = _share(targets, limits, limits.budget - taken, spec.min_replicas - len(seen.changing))
+    if spec.workers is not None:
+        most = spec.max_replicas - len(seen.changing)
+        targets = _use_up(
+            targets, limits, limits.budget - taken, most, f"workers is {spec.workers}"
+        )
+
+    room = max(0, limits.total - taken - sum(target.width for target in targets))
+    spares = min(spec.spares, room) if spec.workers is None else room
+    growth = sum(max(0, target.width - target.present_width) for target in targets)
+    reserve = max(0, rules.reserve(replicas) - growth) if rules else 0
+    return Shape(targets=tuple(targets), spares=spares, reserve=min(reserve, room - spares))
+
+
+def _choose_width(
+    replica: Replica, limits: Limits, rules: Thresholds | None, seen: Observation
+) -> Target:
+    width, reason = replica.width, ""
+    if replica.stats.missing_shards:
+        pass
+    elif seen.pinned_width:
+        width, reason = seen.pinned_width, f"width {seen.pinned_width} was asked for"
+    elif width < limits.floor:
+        width, reason = limits.floor, f"the smallest width allowed is {limits.floor}"
+    elif width > limits.ceiling:
+        width, reason = limits.ceiling, f"the largest width allowed is {limits.ceiling}"
+    elif rules and (change := rules.width(replica)):
+        width, reason = change
+    return Target(replica=replica, width=width, reason=reason)
+
+
+def _choose_replicas(
+    targets: list[Target],
+    spec: Spec,
+    limits: Limits,
+    rules: Thresholds | None,
+    seen: Observation,
+    history: History,
+) -> list[Target]:
+    """Add the groups that should be formed, or mark those that should be retired."""
+    replicas = [target.replica for target in targets if target.replica]
+    replicas.sort(key=lambda r: (not r.is_draining, r.stats.kv_blocks_used, r.stats.running))
+    count = len(replicas) + len(seen.changing)
+    is_calm = rules and replicas and not (seen.changing or seen.outdated)
+    is_demanded = seen.now - history.demand_at <= spec.autoscaling.narrow_after_s
+
+    wishes = [
+        (count + bool(seen.survivors), f"{len(seen.survivors)} workers hold shards in no group"),
+        (len(seen.outdated), "it replaces a group of an earlier spec"),
+        (int(is_demanded), "requests wait for a group"),
+        (spec.min_replicas, f"the fewest replicas allowed is {spec.min_replicas}"),
+    ]
+    if rules and is_calm and (why := rules.add_replica(replicas)):
+        wishes.append((count + 1, why))
+    wanted, reason = max(wishes, key=lambda wish: wish[0])
+    if count > spec.max_replicas:
+        reason = f"the most replicas allowed is {spec.max_replicas}"
+    wanted = min(wanted, spec.max_replicas)
+
+    may_drop = wanted == count > max(spec.min_replicas, is_demanded) and spec.workers is None
+    if rules and is_calm and may_drop and (why := rules.drop_replica(replicas[0], replicas[1:])):
+        wanted, reason = count - 1, why
+    retired = {replica.name for replica in replicas[: max(0, count - wanted)]}
+    return [
+        replace(t, width=0, reason=reason) if t.replica and t.replica.name in retired else t
+        for t in targets
+    ] + [Target(width=limits.floor, reason=reason)] * (wanted - count)
+
+
+def _share(targets: list[Target], limits: Limits, budget: int, min_replicas: int) -> list[Target]:
+    """Cut the wishes down to the budget. A request that fits nowhere else outranks a replica."""
+
+    def needed(target: Target) -> int:
+        """The narrowest width that holds the group's longest request."""
+        if not (replica := target.replica):
+            return 0
+        longest = replica.stats.kv_blocks_longest
+        holding = (w for w in limits.steps(replica.model) if replica.blocks(w) >= longest)
+        return min(target.width, next(holding, target.width))
+
+    targets = sorted(targets, key=lambda target: (not target.width, -needed(target)))
+    granted = [0] * len(targets)
+    for claims in (
+        [min(target.width, limits.floor) for target in targets[: max(0, min_replicas)]],
+        [needed(target) for target in targets],
+        [min(target.width, target.present_width) for target in targets],
+        [target.width for target in targets],
+    ):
+        for index, claim in enumerate(claims):
+            room, replica = budget - sum(granted) + granted[index], targets[index].replica
+            lesser = limits.steps(replica.model) if replica else []
+            granted[index] = max(
+                [granted[index], *(w for w in (*lesser, claim) if w <= min(claim, room))]
+            )
+
+    shared = []
+    for target, width in zip(targets, granted, strict=True):
+        if width < min(target.width, target.present_width):
+            target = replace(target, reason=f"all groups together may have {limits.budget} workers")
+        elif target.present_width < width < target.width:
+            target = replace(
+                target, reason=f"{target.reason}, but only {width} workers are allowed"
+            )
+        if width or target.replica:
+            shared.append(replace(target, width=width))
+    return shared
+
+
+def _use_up(
+    targets: list[Target], limits: Limits, budget: int, max_replicas: int, reason: str
+) -> list[Target]:
+    """Put a fixed total to work: as more replicas while they are allowed, then as width."""
+    left = budget - sum(target.width for target in targets)
+    more = min(left // limits.floor, max_replicas - sum(bool(target.width) for target in targets))
+    targets = targets + [Target(width=limits.floor, reason=reason)] * more
+    for _ in range(budget - sum(target.width for target in targets)):
+        growable = [i for i, target in enumerate(targets) if 0 < target.width < limits.ceiling]
+        if not growable:
+            break
+        # Undoing a wish to narrow comes first, because that moves nothing.
+        index = min(
+            growable, key=lambda i: (targets[i].width >= targets[i].present_width, targets[i].width)
+        )
+        targets[index] = replace(targets[index], width=targets[index].width + 1, reason=reason)
+    return targets

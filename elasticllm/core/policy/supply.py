@@ -1,0 +1,128 @@
+"""Which units to start and to stop, so that the fleet has the workers that a shape takes."""
+
+from collections.abc import Iterable
+from math import ceil
+
+from elasticllm.core.policy import placement
+from elasticllm.core.policy.actions import Form, Reshape, Start, Stop, Warm, addresses_of
+from elasticllm.core.policy.backoff import STARTING
+from elasticllm.core.policy.history import History
+from elasticllm.core.policy.observation import Observation, Worker
+from elasticllm.core.policy.reasons import Reason
+from elasticllm.core.policy.shape import Shape
+from elasticllm.core.policy.steps import Steps
+from elasticllm.core.spec import Problem, Spec
+
+FIRST_WORKERS = 8  # until one has read the model, so that a mistyped width costs little
+
+
+def count_missing(shape: Shape, seen: Observation) -> int:
+    widths = [target.width for target in shape.targets]
+    widths += [layout.width for layout in seen.changing.values()]
+    return sum(widths) + shape.spares - len(seen.usable)
+
+
+def plan_supply(
+    spec: Spec, shape: Shape, steps: Steps, seen: Observation, history: History
+) -> Start | Stop | None:
+    """One change at a time, so that the next decision counts a fleet that holds still."""
+    if any(isinstance(action, Start | Stop) for action in seen.pending):
+        return None
+    busy = {
+        address
+        for action in (*seen.pending, *steps.actions)
+        if not isinstance(action, Warm)
+        for address in addresses_of(action)
+    } | seen.engaged
+    in_use = {w.unit for w in seen.live if w.address in busy or (w.stats and w.stats.layout)}
+    return (
+        _stop_lost(seen)
+        or _stop_obsolete(seen, in_use)
+        or _start(spec, shape, steps, seen, history)
+        or _give_back(spec, steps, seen, in_use)
+        or _stop_surplus(shape, steps, seen, in_use)
+    )
+
+
+def _stop(workers: Iterable[Worker], reason: str, problem: Problem | None = None) -> Stop | None:
+    units = tuple(sorted({worker.unit for worker in workers}))
+    return Stop(units=units, reason=reason, problem=problem) if units else None
+
+
+def _stop_lost(seen: Observation) -> Stop | None:
+    lost = [worker for worker in seen.workers if worker.is_lost]
+    for worker in lost:
+        if worker.problem and worker.ended:
+            return _stop(lost, worker.problem.message, worker.problem)
+        if not worker.ended and not worker.is_leaving:
+            problem = Reason.WORKER_LOST.because(f"worker {worker.name} does not answer")
+            return _stop(lost, problem.message, problem)
+    return _stop(lost, "they have ended")
+
+
+def _stop_obsolete(seen: Observation, in_use: set[str]) -> Stop | None:
+    # A busy one may be joining a reshape that an earlier controller began.
+    in_use = in_use | {worker.unit for worker in seen.live if worker.is_busy}
+    obsolete = (w for w in seen.live if w not in seen.usable and w.unit not in in_use)
+    return _stop(obsolete, "they are leaving or of an earlier spec, and hold no group")
+
+
+def _start(
+    spec: Spec, shape: Shape, steps: Steps, seen: Observation, history: History
+) -> Start | None:
+    missing = count_missing(shape, seen)
+    if not history.model:
+        missing = min(missing, FIRST_WORKERS - len(seen.usable))
+    units = ceil(missing / seen.unit_size)
+    if spec.max_workers is not None:
+        staying = sum(not worker.is_leaving for worker in seen.workers)
+        units = min(units, (spec.max_workers - staying) // seen.unit_size)
+    if units <= 0 or seen.backs_off(STARTING):
+        return None
+    if not steps.short:
+        return Start(units=units, reason=f"{missing} more workers are wanted, spares included")
+    target = steps.short[0]
+    near = target.replica.staying if target.replica else steps.held
+    reason = target.reason or "a worker must leave"
+    return Start(units=units, near=tuple(dict.fromkeys(w.unit for w in near)), reason=reason)
+
+
+def _give_back(spec: Spec, steps: Steps, seen: Observation, in_use: set[str]) -> Stop | None:
+    """Let go of workers that keep a device from others and cannot be put to work."""
+    unplaced = [w for w in seen.free if w.problem and w.problem.reason == Reason.UNSCHEDULABLE]
+    held = [worker for worker in steps.held if worker.unit not in in_use]
+    if held and any(seen.now - w.created_at >= spec.schedule_timeout_s for w in unplaced):
+        problem = Reason.PARTLY_SCHEDULED.because(
+            f"{len(held)} workers were given back, because the {len(unplaced)} others of their "
+            f"group found no place in {spec.schedule_timeout_s:g} s"
+        )
+        return _stop(held + unplaced, problem.message, problem)
+
+    for target in steps.short:
+        fellows = target.replica.workers if target.replica else steps.held
+        if not fellows or (target.replica and target.replica.is_outdated):
+            continue
+        odd = [w for w in steps.pool if w.kind != fellows[0].kind and w.unit not in in_use]
+        if odd and len(steps.pool) + len(steps.held) == len(seen.free):
+            problem = Reason.WORKERS_DIFFER.because(
+                f"worker {odd[0].name} ({', '.join(odd[0].kind)}) cannot join {fellows[0].name} "
+                f"({', '.join(fellows[0].kind)}): keep the workers to one device, version and model"
+            )
+            return _stop(odd, problem.message, problem)
+    return None
+
+
+def _stop_surplus(shape: Shape, steps: Steps, seen: Observation, in_use: set[str]) -> Stop | None:
+    is_changing = any(isinstance(a, Form | Reshape) for a in (*seen.pending, *steps.actions))
+    if is_changing or not all(replica.is_steady for replica in seen.replicas):
+        return None
+    growth = sum(
+        max(0, target.width - (len(target.replica.staying) if target.replica else 0))
+        for target in shape.targets
+    )
+    surplus = len(seen.free) - growth - shape.spares - shape.reserve
+    in_use = in_use | {worker.unit for worker in steps.held}
+    serving = [worker for replica in seen.replicas for worker in replica.workers]
+    units = [unit for unit in placement.release_order(seen.free, serving) if unit not in in_use]
+    units = units[: max(0, surplus // seen.unit_size)]
+    return _stop((w for w in seen.free if w.unit in units), "they are not needed")

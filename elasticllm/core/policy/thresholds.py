@@ -1,0 +1,129 @@
+"""The autoscaling rules: from recent load to a width for each group, and a number of groups."""
+
+from dataclasses import dataclass
+
+from elasticllm.core.policy.history import History
+from elasticllm.core.policy.limits import Limits
+from elasticllm.core.policy.observation import Replica
+from elasticllm.core.spec import Spec
+from elasticllm.core.stats import GroupStats
+
+DEFAULT_MAX_NUM_SEQS = {"cpu": 64, "cuda": 512}
+
+
+def blocks_in_demand(stats: GroupStats) -> int:
+    return max(stats.kv_blocks_used, stats.kv_blocks_wanted)
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """Growth is quick and shrinking is slow, and only to where the load causes no growth."""
+
+    spec: Spec
+    limits: Limits
+    history: History
+
+    def width(self, replica: Replica) -> tuple[int, str] | None:
+        """Another width for this group, with the reason."""
+        return self._widen(replica) or self._narrow(replica)
+
+    def add_replica(self, replicas: list[Replica]) -> str | None:
+        """The reason for another group, if every group has a queue that widening will not end."""
+        seconds = self.spec.autoscaling.widen_after_s
+        for replica in replicas:
+            window = self.history.throughout(replica, seconds)
+            if not window or not all(self._is_saturated(replica, stats) for stats in window):
+                return None
+        waiting = sum(replica.stats.waiting for replica in replicas)
+        return f"requests have queued for {seconds:g} s ({waiting} now), and widening cannot help"
+
+    def drop_replica(self, replica: Replica, others: list[Replica]) -> str | None:
+        """The reason to retire this group, if the others could have carried all recent load."""
+        rules = self.spec.autoscaling
+        seconds = rules.narrow_after_s
+        windows = [self.history.throughout(each, seconds) for each in (replica, *others)]
+        if not all(windows) or self.history.now - self.history.regrouped_at < seconds:
+            return None
+        if any(stats.waiting or stats.short_of_cache for window in windows for stats in window):
+            return None
+        running = sum(max(stats.running for stats in window) for window in windows)
+        if not others:
+            # The step counter also tells of requests that came and went between two looks.
+            is_idle = not running and windows[0][0].steps == replica.stats.steps
+            return f"no request for {seconds:g} s" if is_idle else None
+        blocks = sum(max(map(blocks_in_demand, window)) for window in windows)
+        sizes = [other.stats.kv_blocks_total for other in others]
+        seats = self.spec.engine.max_num_seqs or DEFAULT_MAX_NUM_SEQS[replica.model.device]
+        if (
+            blocks > rules.narrow_below * sum(sizes)
+            or running > rules.narrow_below * seats * len(others)
+            or max(stats.kv_blocks_longest for stats in windows[0]) > max(sizes)
+        ):
+            return None
+        return (
+            f"at most {running} requests in {blocks} KV blocks for {seconds:g} s, and the other "
+            f"groups have {sum(sizes)} blocks"
+        )
+
+    def reserve(self, replicas: list[Replica]) -> int:
+        """Workers that recent load called for. A lull does not withdraw those on their way."""
+        widths, saturated = 0, bool(replicas) and len(replicas) < self.spec.max_replicas
+        for replica in replicas:
+            window = self.history.recent(replica, self.spec.autoscaling.narrow_after_s)
+            wanted = (self._wider(replica, stats) for stats in window if self._is_pressed(stats))
+            widths += max(wanted, default=replica.width) - replica.width
+            saturated = saturated and any(self._is_saturated(replica, stats) for stats in window)
+        return widths + saturated * self.limits.floor
+
+    def _widen(self, replica: Replica) -> tuple[int, str] | None:
+        stats, rules = replica.stats, self.spec.autoscaling
+        width, total = self._wider(replica, stats), stats.kv_blocks_total
+        if width == replica.width:
+            return None
+        if stats.kv_blocks_longest > total:
+            why = f"a request needs {stats.kv_blocks_longest} KV blocks of {total}"
+        elif stats.short_of_cache:
+            why = f"requests wait for room, and want {stats.kv_blocks_wanted} KV blocks of {total}"
+        else:
+            window = self.history.throughout(replica, rules.widen_after_s)
+            if not window or not all(map(self._is_pressed, window)):
+                return None
+            why = (
+                f"cache usage of {rules.widen_above:.0%} or more for {rules.widen_after_s:g} s "
+                f"({stats.kv_blocks_used} KV blocks of {total})"
+            )
+        return width, f"{why}; width {width} has {replica.blocks(width)}"
+
+    def _narrow(self, replica: Replica) -> tuple[int, str] | None:
+        rules = self.spec.autoscaling
+        window = self.history.throughout(replica, rules.narrow_after_s)
+        if not window or any(map(self._is_pressed, window)):
+            return None
+        peak = max(map(blocks_in_demand, window))
+        longest = max(stats.kv_blocks_longest for stats in window)
+        for width in self.limits.steps(replica.model):
+            blocks = replica.blocks(width)
+            if width < replica.width and peak <= rules.narrow_below * blocks and longest <= blocks:
+                return width, (
+                    f"at most {peak} KV blocks in use for {rules.narrow_after_s:g} s; "
+                    f"width {width} has {blocks}"
+                )
+        return None
+
+    def _wider(self, replica: Replica, stats: GroupStats) -> int:
+        """The first wider step that ends the pressure, else the last, else the present width."""
+        need = blocks_in_demand(stats) / self.spec.autoscaling.widen_above
+        width = replica.width
+        for step in self.limits.steps(replica.model):
+            if step > replica.width and replica.blocks(step) > replica.blocks(replica.width):
+                width = step
+                if replica.blocks(step) > need and replica.blocks(step) >= stats.kv_blocks_longest:
+                    break
+        return width
+
+    def _is_pressed(self, stats: GroupStats) -> bool:
+        return stats.short_of_cache or stats.cache_usage >= self.spec.autoscaling.widen_above
+
+    def _is_saturated(self, replica: Replica, stats: GroupStats) -> bool:
+        can_widen = stats.short_of_cache and self._wider(replica, stats) > replica.width
+        return stats.waiting > 0 and not can_widen

@@ -25,7 +25,7 @@ from elasticllm.core.policy.actions import (
     Warm,
     addresses_of,
 )
-from elasticllm.core.policy.backoff import STARTING, Failure, next_failure, topic_of
+from elasticllm.core.policy.backoff import STARTING, Backoff, topic_of
 from elasticllm.core.policy.reasons import Reason
 from elasticllm.core.sizes import format_size
 from elasticllm.core.spec import Problem
@@ -46,7 +46,7 @@ class Actor:
         self, fleet: Fleet, observer: Observer, reporter: Reporter, on_done: Callable[[], None]
     ) -> None:
         self.pending: dict[asyncio.Task[None], Action] = {}
-        self.failures: dict[str, Failure] = {}
+        self.backoff = Backoff()
         self.last_report: ReshapeReport | None = None
         self._fleet, self._observer, self._reporter = fleet, observer, reporter
         self._on_done = on_done
@@ -83,9 +83,7 @@ class Actor:
         await self._observer.refresh(addresses_of(action))
 
     def _fail(self, topic: str, problem: Problem) -> None:
-        last = self.failures.get(topic)
-        self.failures[topic] = next_failure(last, topic, problem, time.time())
-        if not last or last.problem != problem:
+        if self.backoff.fail(topic, problem, time.time()):
             self._reporter.event(problem, warning=True)
 
     async def _perform(self, action: Action) -> None:
@@ -136,8 +134,7 @@ class Actor:
                 f"{report.duration_s:.1f} s: {action.reason}"
             )
         self.last_report = report
-        for topic in (STARTING, topic_of(action)):
-            self.failures.pop(topic, None)
+        self.backoff.succeed(topic_of(action))
         self._reporter.event(event)
 
 

@@ -55,7 +55,7 @@ class Controller:
         self._reporter.forget_status()
         if spec != self._spec:
             self._spec = spec
-            self._actor.failures.clear()  # the change may be the cure
+            self._actor.backoff.clear()  # the change may be the cure
         self.wake()
 
     def wake(self) -> None:
@@ -104,7 +104,7 @@ class Controller:
             check_width(width, self._spec, self._history.model, seen)
             pin, report = self._pin, self._actor.last_report
             self._pin = (width, inf)
-            self._actor.failures.clear()
+            self._actor.backoff.clear()
             try:
                 await self._until(lambda seen: self._has_reached(width, seen))
             except BaseException:
@@ -167,18 +167,16 @@ class Controller:
         pending = tuple(self._actor.pending.values())
         in_use = {address for action in pending for address in addresses_of(action)}
         workers = await self._observer.look(await self._fleet.list(), in_use)
-        now, failures = time.time(), self._actor.failures
-        for topic, failure in list(failures.items()):
-            if failure.is_stale(now) or self._fleet.template != self._history.template:
-                del failures[topic]
-        width, until = self._pin
+        if self._fleet.template != self._history.template:
+            self._actor.backoff.clear()
+        now, (width, until) = time.time(), self._pin
         return Observation(
             now=now,
             workers=tuple(workers),
             template=self._fleet.template,
             unit_size=self._fleet.unit_size,
             pending=pending,
-            failures=dict(failures),
+            failures=self._actor.backoff.current(now),
             demand=self._demand,
             pinned_width=width if now < until else None,
         )
@@ -190,11 +188,8 @@ class Controller:
                     {w.address for w in seen.workers if w.unit in action.units}
                 )
             self._actor.begin(action)
-        if not (decision.actions or decision.progressing or seen.pending):
-            # Nothing is left to retry.
-            for topic in seen.failures:
-                if not seen.backs_off(topic):
-                    self._actor.failures.pop(topic, None)
+        if decision.is_at_rest and not seen.pending:
+            self._actor.backoff.forgive(seen.now)  # nothing is left to retry
 
     def _describe(self, decision: Decision, seen: Observation) -> Status:
         # While the lead changes hands, one look can miss both leaders.

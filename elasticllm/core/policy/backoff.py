@@ -27,17 +27,38 @@ class Failure:
     delay_s: float
     retry_at: float
 
-    def is_stale(self, now: float) -> bool:
-        return now > self.retry_at + 2 * MAX_DELAY_S
 
+class Backoff:
+    def __init__(self) -> None:
+        self._failures: dict[str, Failure] = {}
 
-def next_failure(last: Failure | None, topic: str, problem: Problem, now: float) -> Failure:
-    if problem.reason == Reason.PARTLY_SCHEDULED:
-        delay = MAX_DELAY_S  # long enough for others to take what was given back
-    elif last is None:
-        delay = 0.0 if topic == STARTING else 1.0  # one lost worker is replaced at once
-    elif now < last.retry_at:
-        delay = last.delay_s  # calls that were made together fail together
-    else:
-        delay = min(MAX_DELAY_S, max(1.0, 2 * last.delay_s))
-    return Failure(problem=problem, delay_s=delay, retry_at=now + delay)
+    def current(self, now: float) -> dict[str, Failure]:
+        """By topic. What has not failed again long after its time to retry is forgotten."""
+        self.forgive(now - 2 * MAX_DELAY_S)
+        return dict(self._failures)
+
+    def fail(self, topic: str, problem: Problem, now: float) -> bool:
+        """Start the timer, and tell whether the problem is news."""
+        last = self._failures.get(topic)
+        if problem.reason == Reason.PARTLY_SCHEDULED:
+            delay = MAX_DELAY_S  # long enough for others to take what was given back
+        elif last is None:
+            delay = 0.0 if topic == STARTING else 1.0  # one lost worker is replaced at once
+        elif now < last.retry_at:
+            delay = last.delay_s  # calls that were made together fail together
+        else:
+            delay = min(MAX_DELAY_S, max(1.0, 2 * last.delay_s))
+        self._failures[topic] = Failure(problem=problem, delay_s=delay, retry_at=now + delay)
+        return last is None or last.problem != problem
+
+    def succeed(self, topic: str) -> None:
+        """A group was formed or reshaped, which also shows that workers can start."""
+        for each in (topic, STARTING):
+            self._failures.pop(each, None)
+
+    def forgive(self, now: float) -> None:
+        """Forget the failures whose timers have run out."""
+        self._failures = {t: f for t, f in self._failures.items() if now < f.retry_at}
+
+    def clear(self) -> None:
+        self._failures = {}

@@ -21,6 +21,10 @@ class Decision:
     progressing: Problem | None = None
     degraded: Problem | None = None
 
+    @property
+    def is_at_rest(self) -> bool:
+        return not (self.actions or self.progressing)
+
 
 def decide(spec: Spec, seen: Observation, history: History) -> Decision:
     """`history` includes `seen`: it is `earlier.after(seen, spec)`."""

@@ -1,0 +1,41 @@
+import pytest
+
+from elasticllm.core.errors import InvalidArgumentError
+from elasticllm.core.options import EngineOptions
+from elasticllm.core.spec import Autoscaling, Spec
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"min_width": 0}, "min_width"),
+        ({"min_width": 3, "max_width": 2}, "max_width"),
+        ({"max_width": 2.0}, "max_width"),
+        ({"min_replicas": 2}, "max_replicas"),
+        ({"min_replicas": 0, "max_replicas": 0}, "max_replicas"),
+        ({"min_width": 2, "max_width": 2, "max_workers": 1}, "max_workers"),
+        ({"workers": 3, "max_workers": 2}, "max_workers"),
+        ({"workers": -1}, "workers"),
+        ({"spares": True}, "spares"),
+        ({"paused": "no"}, "paused"),
+        ({"schedule_timeout_s": 0}, "schedule_timeout_s"),
+    ],
+)
+def test_a_bad_spec_names_its_field(fields, param):
+    with pytest.raises(InvalidArgumentError, match=f"^{param} must be"):
+        Spec(engine=EngineOptions(model="llama"), **fields)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("enabled", 1),
+        ("widen_above", 85),
+        ("widen_after_s", -1),
+        ("narrow_below", 0.85),
+        ("narrow_after_s", float("nan")),
+    ],
+)
+def test_bad_thresholds_name_their_field(name, value):
+    with pytest.raises(InvalidArgumentError, match=f"^{name} must be"):
+        Autoscaling(**{name: value})

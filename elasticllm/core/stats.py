@@ -64,6 +64,7 @@ class GroupStats:
     preemptions: int = 0
     steps: int = 0
     reshapes: tuple[ReshapeReport, ...] = ()
+    all_reduce_s: float = 0.0
 
     @property
     def cache_usage(self) -> float:

@@ -795,8 +795,8 @@ class Request(_message.Message):
     OUTPUT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     PARAMS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """Adding an id that the leader knows attaches to that request, and resends the tokens that
-    output_token_ids lacks.
+    """Adding an id that the leader knows takes that request over, and goes on after
+    output_token_ids.
     """
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -1135,6 +1135,7 @@ class GroupStats(_message.Message):
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     RESHAPES_FIELD_NUMBER: _builtins.int
+    ALL_REDUCE_S_FIELD_NUMBER: _builtins.int
     kv_blocks_total: _builtins.int
     kv_blocks_used: _builtins.int
     """Held by live requests. Blocks that only the prefix cache keeps do not count."""
@@ -1150,6 +1151,8 @@ class GroupStats(_message.Message):
     preemptions: _builtins.int
     """Counters that last as long as the group."""
     steps: _builtins.int
+    all_reduce_s: _builtins.float
+    """One token's all-reduce in this layout, timed after its first few steps. 0 before, and at width 1."""
     @_builtins.property
     def missing_shards(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Shards that an outside caller deleted. The group refuses to generate while there are any."""
@@ -1173,10 +1176,11 @@ class GroupStats(_message.Message):
         preemptions: _builtins.int = ...,
         steps: _builtins.int = ...,
         reshapes: _abc.Iterable[Global___ReshapeReport] | None = ...,
+        all_reduce_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_blocks_longest", b"kv_blocks_longest", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "kv_blocks_wanted", b"kv_blocks_wanted", "max_width", b"max_width", "missing_shards", b"missing_shards", "preemptions", b"preemptions", "reshapes", b"reshapes", "running", b"running", "short_of_cache", b"short_of_cache", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_reduce_s", b"all_reduce_s", "kv_blocks_longest", b"kv_blocks_longest", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "kv_blocks_wanted", b"kv_blocks_wanted", "max_width", b"max_width", "missing_shards", b"missing_shards", "preemptions", b"preemptions", "reshapes", b"reshapes", "running", b"running", "short_of_cache", b"short_of_cache", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,72 @@
+"""Gathers one step's tokens under its budget, and lays them out as a plan."""
+
+from array import array
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from elasticllm.core.sequence import Sequence
+from elasticllm.core.step import Ints, StepPlan, placeholder
+
+MAX_SCORED_ROWS = 256  # prompt logprobs in a step: each takes a row of logits
+
+
+class Row(NamedTuple):
+    """A row of logits, for the token at `position`: to score if in the prompt, else sample."""
+
+    sequence: Sequence
+    position: int
+    last_token: int  # the one before it, which may be a placeholder
+
+
+class Work:
+    """How many tokens each sequence computes in the step being scheduled."""
+
+    def __init__(self, tokens: int) -> None:
+        self.counts: dict[Sequence, int] = {}
+        self.tokens_left = tokens
+        self._scores_left = MAX_SCORED_ROWS
+
+    def take(self, sequence: Sequence, length: int) -> None:
+        count = min(length - sequence.computed, self.tokens_left)
+        if sequence.scored < sequence.prompt_len:
+            count = min(count, self._scores_left)
+            self._scores_left -= count
+        if count:
+            self.counts[sequence] = count
+            self.tokens_left -= count
+
+    def lay_out(self) -> tuple[StepPlan, list[Row]]:
+        """Make the plan, and move its sequences past it."""
+        counts = self.counts
+        order = sorted(counts, key=lambda sequence: counts[sequence] > 1)
+        token_ids, logit_rows, rows = array("i"), [], []
+        for sequence in order:
+            start, known = sequence.computed, len(sequence.tokens)
+            end = sequence.computed = start + counts[sequence]
+            token_ids += sequence.tokens[start:end]
+            if end > known:
+                token_ids.append(placeholder(sequence.row))
+            while sequence.scored < sequence.prompt_len and sequence.scored <= end:
+                logit_rows.append(len(token_ids) - 1 - (end - sequence.scored))
+                rows.append(Row(sequence, sequence.scored, sequence.tokens[sequence.scored - 1]))
+                sequence.scored += 1
+            if end == known + sequence.pending:
+                sequence.pending, sequence.row = sequence.pending + 1, len(rows)
+                logit_rows.append(len(token_ids) - 1)
+                rows.append(Row(sequence, end, token_ids[-1]))
+        table_lens = _ints([len(sequence.blocks) for sequence in order])
+        plan = StepPlan(
+            token_ids=_ints(token_ids),
+            query_lens=_ints([counts[sequence] for sequence in order]),
+            seq_lens=_ints([sequence.computed for sequence in order]),
+            table_starts=np.cumsum(table_lens, dtype=np.int32) - table_lens,
+            block_table=np.frombuffer(bytearray().join(s.blocks for s in order), dtype=np.int32),
+            logit_rows=_ints(logit_rows),
+        )
+        return plan, rows
+
+
+def _ints(values: Iterable[int]) -> Ints:
+    return np.array(values, dtype=np.int32)

@@ -1,0 +1,34 @@
+"""`transformers` as the reference for model output."""
+
+import functools
+import random
+
+import torch
+from transformers import AutoModelForCausalLM
+
+TIE = 1e-3
+
+
+@functools.cache
+def reference_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def reference_logits(folder, tokens):
+    with torch.no_grad():
+        return reference_model(str(folder))(torch.tensor([tokens])).logits[0]
+
+
+def assert_greedy(folder, prompts, outputs):
+    """Each token must be the reference's choice after the tokens before it, or tie with that."""
+    for number, (prompt, output) in enumerate(zip(prompts, outputs, strict=True)):
+        logits = reference_logits(folder, prompt + output)[len(prompt) - 1 : -1]
+        behind = logits.max(1).values - logits[range(len(output)), output]
+        wrong = (behind > TIE).nonzero().flatten().tolist()
+        assert output
+        assert not wrong, f"request {number} differs from transformers at {wrong[:5]}"
+
+
+def random_prompts(seed, count, shortest, longest, vocab=509):
+    rng = random.Random(seed)
+    return [rng.choices(range(vocab), k=rng.randint(shortest, longest)) for _ in range(count)]

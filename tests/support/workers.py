@@ -1,0 +1,235 @@
+"""Real worker processes, driven through their gRPC API alone: no client and no controller."""
+
+import itertools
+import os
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass, field, replace
+
+import grpc
+
+from elasticllm.core.layout import Layout, Member, plan_layout
+from elasticllm.core.options import EngineOptions
+from elasticllm.core.request import Request, SamplingParams
+from elasticllm.core.stats import ReshapeReport, WorkerStats
+from elasticllm.rpc.channel import TOKEN_VARIABLE, bearer, open_channel, translated
+from elasticllm.rpc.codec import decode, encode
+from elasticllm_proto.v1 import worker_pb2 as pb
+from elasticllm_proto.v1.worker_pb2_grpc import WorkerStub
+
+TOKEN = "test-token"
+_numbers = itertools.count(1)
+
+
+def wait_until(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)
+    return result
+
+
+class WorkerProcess:
+    def __init__(self):
+        read, write = os.pipe()
+        flags = ["--port=0", "--shares-gpu", f"--ready-fd={write}", f"--parent={os.getpid()}"]
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "elasticllm", "worker", *flags],
+            env=os.environ | {TOKEN_VARIABLE: TOKEN},
+            pass_fds=[write],
+        )
+        os.close(write)
+        self._ready = os.fdopen(read)
+
+    def connect(self):
+        with self._ready:
+            self.address = self._ready.readline().strip()
+        self.channel = open_channel(self.address)
+        self.stub = WorkerStub(self.channel)
+        self.worker_id = self.stats().worker_id
+        return self
+
+    def call(self, name, request):
+        with translated(self.address):
+            reply = getattr(self.stub, name)(request, metadata=bearer(TOKEN))
+            return list(reply) if isinstance(reply, grpc.Call) else reply
+
+    def stats(self):
+        return decode(self.call("GetStats", pb.GetStatsRequest()), WorkerStats)
+
+    def member(self, shards=None):
+        held = self.stats().shards if shards is None else tuple(shards)
+        return Member(address=self.address, worker_id=self.worker_id, shards=held)
+
+    def load(self, options, shards=(), peers=()):
+        encoded = encode(options, pb.EngineOptions)
+        request = pb.LoadModelRequest(options=encoded, shards=shards, peers=peers)
+        return decode(self.call("LoadModel", request), WorkerStats)
+
+    def export(self, shards, **fields):
+        return self.call("ExportShards", pb.ExportShardsRequest(shards=shards, **fields))
+
+    def append(self, shards, chunks=(), **fields):
+        header = pb.AppendShardsRequest(header=pb.AppendShardsHeader(shards=shards, **fields))
+        rest = (pb.AppendShardsRequest(chunk=chunk) for chunk in chunks)
+        return self.call("AppendShards", itertools.chain([header], rest))
+
+    def delete(self, shards, **fields):
+        return self.call("DeleteShards", pb.DeleteShardsRequest(shards=shards, **fields))
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Bench:
+    """Some workers, of which a test forms one group."""
+
+    def __init__(self, count):
+        self.workers = [worker.connect() for worker in [WorkerProcess() for _ in range(count)]]
+        self.layout = None
+
+    def close(self):
+        for worker in self.workers:
+            worker.stop()
+
+    def reset(self):
+        """Unload them all, and replace those that a test has killed."""
+        for number, worker in enumerate(self.workers):
+            if worker.process.poll() is None:
+                wait_until(lambda worker=worker: not worker.stats().busy)
+                worker.call("Unload", pb.UnloadRequest())
+            else:
+                self.workers[number] = WorkerProcess().connect()
+        self.layout = None
+
+    @property
+    def leader(self):
+        return next(w for w in self.workers if w.worker_id == self.layout.leader.worker_id)
+
+    def group(self):
+        return self.leader.stats().group
+
+    def start(self, model, width=1, **options):
+        self.options = EngineOptions(model=str(model), **{"dtype": "float32"} | options)
+        self.info = [worker.load(self.options).model for worker in self.workers][0]  # noqa: RUF015
+        self.form(self.workers[:width])
+
+    def form(self, workers):
+        layout = self.plan(workers)
+        for worker, member in zip(workers, layout.members, strict=True):
+            worker.load(self.options, member.shards)
+        self._reshape(workers[0], layout, expected_epoch=0)
+
+    def plan(self, workers):
+        members = [worker.member() for worker in workers]
+        shards = self.info.num_shards
+        return plan_layout(group="g", epoch=next(_numbers), num_shards=shards, workers=members)
+
+    def reshape(self, target, **fields):
+        """To a width, a list of workers (the leader first), or a dict of workers and shards."""
+        if isinstance(target, dict):
+            members = tuple(worker.member(shards) for worker, shards in target.items())
+            layout = Layout(group="g", epoch=next(_numbers), members=members)
+        else:
+            layout = self.plan(self.workers[:target] if isinstance(target, int) else target)
+        return self._reshape(self.leader, layout, **{"expected_epoch": self.layout.epoch} | fields)
+
+    def _reshape(self, worker, layout, **fields):
+        request = pb.ReshapeRequest(target=encode(layout, pb.Layout), **fields)
+        report = decode(worker.call("Reshape", request), ReshapeReport)
+        self.layout = layout
+        return report
+
+    def begin(self, prompts, params):
+        return Generation(self, prompts, params)
+
+    def generate(self, prompts, params):
+        return [output.tokens for output in self.begin(prompts, params).result()]
+
+
+def greedy(max_tokens, **fields):
+    return SamplingParams(temperature=0, max_tokens=max_tokens, **{"ignore_eos": True} | fields)
+
+
+@dataclass
+class Output:
+    request: Request
+    tokens: list = field(default_factory=list)
+    times: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    started: pb.Started | None = None
+    finished: pb.Finished | None = None
+
+
+class Generation:
+    """Requests on one stream, which follows a change of leader and fails on anything else."""
+
+    def __init__(self, bench, prompts, params):
+        each = params if isinstance(params, list) else [params] * len(prompts)
+        self._bench, self.outputs, self.error = bench, {}, None
+        for prompt, own in zip(prompts, each, strict=True):
+            request = Request(request_id=str(next(_numbers)), prompt_token_ids=prompt, params=own)
+            self.outputs[request.request_id] = Output(request)
+        self.resume()
+
+    def resume(self):
+        self.error = None
+        self._thread = threading.Thread(target=self._run, args=(self._bench.leader,), daemon=True)
+        self._thread.start()
+
+    @property
+    def tokens(self):
+        return sum(len(output.tokens) for output in self.outputs.values())
+
+    @property
+    def done(self):
+        return not self._thread.is_alive()
+
+    def wait_for_tokens(self, count):
+        wait_until(lambda: self.tokens >= count or self.done)
+
+    def result(self):
+        self._thread.join()
+        if self.error:
+            raise self.error
+        return list(self.outputs.values())
+
+    def _run(self, worker):
+        try:
+            while address := self._read(worker):
+                worker = next(w for w in self._bench.workers if w.address == address)
+        except Exception as error:
+            self.error = error
+
+    def _read(self, worker):
+        adds = [
+            encode(replace(output.request, output_token_ids=output.tokens), pb.Request)
+            for output in self.outputs.values()
+            if not output.finished
+        ]
+        messages = iter([pb.GenerateRequest(add=adds)])
+        with translated(worker.address):
+            self.call = worker.stub.Generate(messages, metadata=bearer(TOKEN))
+            for response in self.call:
+                if response.moved_to:
+                    return response.moved_to
+                self._take(response)
+        return None
+
+    def _take(self, response):
+        for started in response.started:
+            self.outputs[started.request_id].started = started
+        for logprobs in response.logprobs:
+            self.outputs[logprobs.request_id].logprobs.append(logprobs)
+        for request_id, position, token in zip(
+            response.request_ids, response.positions, response.token_ids, strict=True
+        ):
+            output = self.outputs[request_id]
+            assert position == len(output.tokens), "a token was lost or repeated"
+            output.tokens.append(token)
+            output.times.append(time.perf_counter())
+        for finished in response.finished:
+            self.outputs[finished.request_id].finished = finished

@@ -1,0 +1,93 @@
+"""The differences between a CPU and a GPU that are not kernels: pages, memory, and waiting."""
+
+import mmap
+from typing import Any
+
+import psutil
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from elasticllm.core.errors import InvalidArgumentError
+from elasticllm_worker.memory.pages import HostRegion, Region
+
+
+class Device:
+    """The CPU, where all work is done by the time that its call returns."""
+
+    torch = torch.device("cpu")
+    name = "cpu"
+    page_size = mmap.PAGESIZE
+    max_num_seqs, max_num_batched_tokens = 64, 512
+
+    def reserve(self, size: int) -> Region:
+        return HostRegion(size)
+
+    def free_and_total(self) -> tuple[int, int]:
+        memory = psutil.virtual_memory()
+        return memory.available, memory.total
+
+    def adopt_engine_thread(self) -> None:
+        """Call it on the thread that runs the steps."""
+
+    def upload(self, values: NDArray[Any], into: Tensor | None = None) -> Tensor:
+        """Without waiting for the device."""
+        source = torch.from_numpy(values)
+        if self.torch.type == "cuda":
+            source = source.pin_memory()
+        if into is None:
+            return source.to(self.torch, non_blocking=True)
+        return into.copy_(source, non_blocking=True)
+
+    def wait(self) -> None:
+        """Until the work that this thread started is done."""
+
+    def mark(self) -> Any:
+        """An event after the work started so far, or None if that is done."""
+
+    def release_cached(self) -> None:
+        """Return the memory that PyTorch keeps for reuse."""
+
+
+class CudaDevice(Device):
+    max_num_seqs, max_num_batched_tokens = 512, 8192
+
+    def __init__(self, gpu: int) -> None:
+        from elasticllm_worker.memory import cuda_pages  # a CPU worker needs no CUDA package
+
+        self._pages = cuda_pages
+        self.torch = torch.device("cuda", gpu)
+        self.name = torch.cuda.get_device_name(gpu)
+        self.page_size = cuda_pages.page_size(gpu)
+
+    def reserve(self, size: int) -> Region:
+        return self._pages.CudaRegion(self.torch.index, size)
+
+    def free_and_total(self) -> tuple[int, int]:
+        return torch.cuda.mem_get_info(self.torch)
+
+    def adopt_engine_thread(self) -> None:
+        torch.cuda.set_device(self.torch)
+        # Transfers stay on the default stream. Graphs cannot be captured there anyway.
+        torch.cuda.set_stream(torch.cuda.Stream(self.torch, priority=-1))
+
+    def wait(self) -> None:
+        torch.cuda.current_stream(self.torch).synchronize()
+
+    def mark(self) -> Any:
+        return torch.cuda.current_stream(self.torch).record_event()
+
+    def release_cached(self) -> None:
+        torch.cuda.empty_cache()
+
+
+def open_device(kind: str, gpu: int) -> Device:
+    count = 0 if kind == "cpu" else torch.cuda.device_count()
+    if not count and kind != "cuda":
+        return Device()
+    if gpu >= count:
+        raise InvalidArgumentError(
+            f"GPU {gpu} was asked for, but PyTorch {torch.__version__} sees {count}: check "
+            "CUDA_VISIBLE_DEVICES and the driver, or use device cpu"
+        )
+    return CudaDevice(gpu)

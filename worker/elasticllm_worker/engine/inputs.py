@@ -1,0 +1,96 @@
+"""Brings a step's plan to the device in one copy, at addresses that a graph can keep."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from elasticllm.core.batching import MAX_SCORED_ROWS
+from elasticllm.core.blocks import blocks_for
+from elasticllm.core.scheduler import SchedulerConfig
+from elasticllm.core.step import Ints, StepPlan
+from elasticllm_worker.device import Device
+from elasticllm_worker.kernels import BLOCK_SIZE, Batch
+from elasticllm_worker.memory.footprint import round_up
+
+ALIGNMENT = 4  # in ints: Triton compiles apart for pointers that are not multiples of 16 bytes
+
+
+class Shape(NamedTuple):
+    """The lengths of a step's arrays, padding included. They alone decide where each one lies."""
+
+    tokens: int
+    seqs: int
+    rows: int
+
+    def sizes(self) -> dict[str, int]:
+        return {
+            **dict.fromkeys(("known_ids", "id_indices", "positions", "slots"), self.tokens),
+            "query_starts": self.seqs + 1,
+            "seq_lens": self.seqs,
+            "table_starts": self.seqs,
+            "logit_rows": self.rows,
+            "block_table": 0,  # takes the rest
+        }
+
+    def offsets(self, start: int) -> dict[str, int]:
+        sizes = self.sizes()
+        ends = accumulate((round_up(size, ALIGNMENT) for size in sizes.values()), initial=start)
+        return dict(zip(sizes, ends, strict=False))
+
+
+class StepInputs:
+    """One buffer: the previous step's sampled tokens, then this step's arrays.
+
+    A token is given by its index in that buffer, so one gather also resolves the placeholders.
+    """
+
+    def __init__(self, device: Device, limits: SchedulerConfig) -> None:
+        self._device, self._max_model_len = device, limits.max_model_len
+        rows = limits.max_num_seqs + MAX_SCORED_ROWS
+        self._start = round_up(rows, ALIGNMENT)
+        largest = Shape(limits.max_num_batched_tokens, limits.max_num_seqs, rows)
+        table = limits.max_num_seqs * blocks_for(limits.max_model_len, BLOCK_SIZE)
+        size = largest.offsets(self._start)["block_table"] + table
+        self._buffer = torch.zeros(size, dtype=torch.int32, device=device.torch)
+        self.sampled = self._buffer[:rows]
+
+    def load(self, plan: StepPlan, shape: Shape) -> None:
+        count, start = len(plan.token_ids), self._start
+        ids = _padded(plan.token_ids, shape.tokens, 0)
+        arrays = {
+            "known_ids": ids,
+            "id_indices": np.where(ids < 0, -1 - ids, np.arange(start, start + shape.tokens)),
+            "positions": plan.positions,
+            "slots": _padded(plan.slots(BLOCK_SIZE), shape.tokens, -1),
+            "query_starts": np.concatenate((plan.query_starts, np.arange(count, shape.tokens) + 1)),
+            "seq_lens": plan.seq_lens,
+            "table_starts": plan.table_starts,
+            "logit_rows": plan.logit_rows,
+            "block_table": plan.block_table,
+        }
+        offsets = shape.offsets(0)
+        packed = np.zeros(offsets["block_table"] + len(plan.block_table), dtype=np.int32)
+        for name, array in arrays.items():
+            packed[offsets[name] : offsets[name] + len(array)] = array
+        self._device.upload(packed, into=self._buffer[start : start + len(packed)])
+
+    def array(self, name: str, shape: Shape) -> Tensor:
+        return self._buffer[shape.offsets(self._start)[name] :][: shape.sizes()[name] or None]
+
+    def batch(self, shape: Shape, plan: StepPlan | None) -> Batch:
+        """Without a plan, the batch of a graph: it stands for any decodes of this shape."""
+        names = ("positions", "slots", "query_starts", "seq_lens", "table_starts", "block_table")
+        return Batch(
+            token_ids=torch.index_select(self._buffer, 0, self.array("id_indices", shape)),
+            **{name: self.array(name, shape) for name in names},
+            num_decodes=plan.num_decodes if plan else shape.seqs,
+            max_seq_len=int(plan.seq_lens.max()) if plan else self._max_model_len,
+            plan=plan,
+        )
+
+
+def _padded(values: Ints, size: int, fill: int) -> Ints:
+    return np.concatenate((values, np.full(size - len(values), fill, dtype=np.int32)))

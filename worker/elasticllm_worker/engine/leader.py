@@ -1,0 +1,214 @@
+"""The leader's loop: schedule, launch, retire. It outlasts epochs, and can change workers."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from elasticllm.core.errors import ElasticLLMError, FailedPreconditionError, UnavailableError
+from elasticllm.core.request import Request
+from elasticllm.core.scheduler import Scheduler, SchedulerState, Step
+from elasticllm.core.stats import GroupStats, ReshapeReport
+from elasticllm.core.step import Ints
+from elasticllm.rpc.codec import decode
+from elasticllm_proto.v1 import worker_pb2 as pb
+from elasticllm_worker.engine.epoch import Epoch
+from elasticllm_worker.engine.requests import REATTACH_S, Requests
+from elasticllm_worker.engine.sampler import Sampler, Samples
+from elasticllm_worker.engine.streams import Stream, send_step
+from elasticllm_worker.kernels import BLOCK_SIZE
+from elasticllm_worker.loading.model import LoadedModel
+
+REPORTS_KEPT = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeaderState:
+    scheduler: SchedulerState
+    max_width: int = 0
+    reshapes: tuple[ReshapeReport, ...] = ()
+
+
+class Leader:
+    """The lock is never held while the model runs, so calls are answered during a long step."""
+
+    def __init__(self, model: LoadedModel, state: LeaderState, kv_blocks: int) -> None:
+        now = time.monotonic()
+        self._scheduler = Scheduler(model.limits, state.scheduler, now)
+        self._requests = Requests(model.info, self._scheduler, state.max_width, now)
+        self._kv_blocks = kv_blocks
+        self._requests.set_capacity(kv_blocks)
+        self._sampler = Sampler(model)
+        self.reshapes = deque(state.reshapes, REPORTS_KEPT)
+        self.written_slots: list[Ints] | None = None  # of retired steps, while KV is being copied
+        self._open: set[Stream] = set()
+        self._changed = threading.Condition()
+        self._pauses = 0
+        self._stepping = False
+        self._closed: str | None = None  # the cause
+
+    # ---- The engine thread
+
+    def serve(self, epoch: Epoch) -> None:
+        """Run steps until the epoch ends, one ahead of the device."""
+        flying: tuple[Step, Samples] | None = None
+        while not epoch.ended:
+            step = self._next_step(epoch, wait=flying is None)
+            previous, flying = flying, (step, self._launch(epoch, step)) if step else None
+            if previous:
+                self._retire(epoch, *previous)
+            if flying and flying[1].ready is None:  # a CPU has nothing to run ahead of
+                self._retire(epoch, *flying)
+                flying = None
+
+    def _next_step(self, epoch: Epoch, *, wait: bool) -> Step | None:
+        with self._changed:
+            while not epoch.ended:
+                now = time.monotonic()
+                self._requests.drop_unclaimed(now)
+                step = None if self._pauses else self._scheduler.schedule(now)
+                self._stepping = bool(step) or not wait
+                if self._stepping:
+                    return step
+                self._changed.notify_all()
+                self._changed.wait(REATTACH_S if self._requests.reattach_by else None)
+            return None
+
+    def _launch(self, epoch: Epoch, step: Step) -> Samples:
+        epoch.send(step.plan)
+        logits = epoch.runner.forward(step.plan)
+        tokens, samples = self._sampler.sample(logits, step.rows, epoch.runner.sampled)
+        epoch.runner.share_tokens(len(tokens), tokens)
+        return samples
+
+    def _retire(self, epoch: Epoch, step: Step, samples: Samples) -> None:
+        if samples.ready:
+            samples.ready.synchronize()
+        tokens, logprobs = samples.tokens.tolist(), samples.logprobs(step.rows)
+        with self._changed:
+            if epoch.failure:  # an aborted collective gives garbage, not an error
+                return
+            outcome = self._scheduler.retire(step, tokens)
+            send_step(step, outcome, tokens, logprobs, self._requests.streams)
+            for sequence, _ in outcome.finished:
+                self._requests.forget(sequence.request_id)
+            if self.written_slots is not None:
+                self.written_slots.append(step.plan.slots(BLOCK_SIZE))
+
+    # ---- Generate calls
+
+    def open(self) -> Stream:
+        with self.locked():
+            self._open.add(stream := Stream())
+            return stream
+
+    def receive(self, stream: Stream, message: pb.GenerateRequest) -> None:
+        requests = []
+        for added in message.add:
+            try:
+                requests.append(decode(added, Request))
+            except ElasticLLMError as error:
+                stream.refuse(added.request_id, error)
+        with self._changed:
+            if stream in self._open:
+                now = time.monotonic()
+                for request in requests:
+                    self._requests.add(stream, request, now)
+                for request_id in stream.request_ids.intersection(message.abort):
+                    self._requests.drop(request_id)
+                self._changed.notify_all()
+
+    def receive_last(self, stream: Stream) -> None:
+        """The caller will add no more, so the call ends with its last request."""
+        with self._changed:
+            stream.accepting = False
+            if not stream.request_ids:
+                stream.end()
+
+    def drop(self, stream: Stream) -> None:
+        with self._changed:
+            self._open.discard(stream)
+            for request_id in list(stream.request_ids):
+                self._requests.drop(request_id)
+            stream.end()
+            self._changed.notify_all()
+
+    def close(self, cause: str, moved_to: str | None = None) -> None:
+        with self._changed:
+            self._closed = self._closed or cause
+            while self._open:
+                stream = self._open.pop()
+                if moved_to:
+                    stream.send(pb.GenerateResponse(moved_to=moved_to))
+                stream.end(UnavailableError(cause))
+            self._changed.notify_all()
+
+    # ---- Control
+
+    def stats(self) -> GroupStats:
+        with self._changed:
+            return replace(
+                self._scheduler.stats(),
+                max_width=self._requests.max_width,
+                missing_shards=tuple(sorted(self._requests.missing_shards)),
+                reshapes=tuple(self.reshapes),
+            )
+
+    def set_max_width(self, max_width: int) -> None:
+        with self.locked():
+            self._requests.max_width = max_width
+            self._requests.set_capacity(self._kv_blocks)
+
+    def settle(self, kv_blocks: int) -> None:
+        """After a reshape or its rollback, when every member has this many blocks mapped."""
+        with self.locked():
+            self._kv_blocks, self.written_slots = kv_blocks, None
+            self._scheduler.hold_prefill = False
+            self._scheduler.resize(kv_blocks)
+            self._requests.set_capacity(kv_blocks)
+
+    def set_missing(self, shards: Collection[int], *, missing: bool) -> None:
+        with self.paused(), self.locked() as scheduler:
+            if not missing:
+                self._requests.missing_shards.difference_update(shards)
+                return
+            if scheduler.sequences:
+                raise FailedPreconditionError(
+                    f"the group has {len(scheduler.sequences)} live requests, whose KV would be "
+                    "lost: let them finish, or reshape to move the shards"
+                )
+            self._requests.missing_shards.update(shards)
+            scheduler.pool.clear_cache()
+
+    @contextmanager
+    def locked(self) -> Iterator[Scheduler]:
+        with self._changed:
+            if self._closed:
+                raise UnavailableError(self._closed)
+            yield self._scheduler
+            self._changed.notify_all()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """No step is in flight on any member within the block. Requests still come and go."""
+        with self._changed:
+            self._pauses += 1
+            self._changed.wait_for(lambda: not self._stepping or self._closed)
+        try:
+            if self._closed:
+                raise UnavailableError(self._closed)
+            yield
+        finally:
+            with self._changed:
+                self._pauses -= 1
+                self._changed.notify_all()
+
+    def state(self) -> LeaderState:
+        with self.locked():
+            return LeaderState(
+                scheduler=self._scheduler.state(time.monotonic()),
+                max_width=self._requests.max_width,
+                reshapes=tuple(self.reshapes),
+            )

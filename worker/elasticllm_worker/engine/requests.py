@@ -1,0 +1,92 @@
+"""A leader's live requests: which are let in, and which Generate call each belongs to."""
+
+from elasticllm.core.errors import ElasticLLMError, FailedPreconditionError, InvalidArgumentError
+from elasticllm.core.request import Request
+from elasticllm.core.scheduler import Scheduler
+from elasticllm.core.sequence import Sequence
+from elasticllm.core.stats import GroupStats, ModelInfo
+from elasticllm_worker.engine.streams import Stream
+
+REATTACH_S = 10.0  # how long a request that was handed over waits for its client
+
+
+class Requests:
+    """Not thread-safe: the leader's lock guards it, and the scheduler."""
+
+    def __init__(self, info: ModelInfo, scheduler: Scheduler, max_width: int, now: float) -> None:
+        self._info, self._scheduler = info, scheduler
+        self.max_width = max_width
+        self.missing_shards: set[int] = set()
+        self.streams: dict[str, Stream] = {}
+        self.reattach_by = now + REATTACH_S if scheduler.sequences else None
+
+    def _check(self, request: Request) -> None:
+        request.check(
+            vocab_size=self._info.vocab_size,
+            max_model_len=self._info.max_model_len,
+            cache_tokens=self._cache_tokens,
+        )
+
+    def set_capacity(self, kv_blocks: int) -> None:
+        """Take the layout's cache, or a new max_width. What can no longer fit gets its error."""
+        group = GroupStats(kv_blocks_total=kv_blocks, max_width=self.max_width)
+        self._cache_tokens = self._info.cache_tokens(group)
+        self._scheduler.max_length = min(self._info.max_model_len, self._cache_tokens)
+        for sequence in list(self._scheduler.sequences.values()):
+            if sequence.full_length > self._cache_tokens:
+                try:
+                    self._check(sequence.request())
+                except InvalidArgumentError as error:
+                    if stream := self.streams.get(sequence.request_id):
+                        stream.refuse(sequence.request_id, error)
+                    self.drop(sequence.request_id)
+
+    def add(self, stream: Stream, request: Request, now: float) -> None:
+        sequence = Sequence(request, now)
+        known = self._scheduler.sequences.get(request.request_id)
+        if known and (known.tokens, known.params) == (sequence.tokens, sequence.params):
+            known.detached = False
+        else:
+            try:
+                self._admit(request)
+            except ElasticLLMError as error:
+                stream.refuse(request.request_id, error)
+                return
+            # Its client missed some tokens, and gets the same ones by computing them again.
+            self.drop(request.request_id)
+            self._scheduler.add(sequence)
+        if self.streams.get(request.request_id) is not stream:
+            self.forget(request.request_id)
+            self.streams[request.request_id] = stream
+            stream.request_ids.add(request.request_id)
+
+    def _admit(self, request: Request) -> None:
+        if self.missing_shards:
+            raise FailedPreconditionError(
+                f"the group lacks shards {sorted(self.missing_shards)}: append them again first"
+            )
+        limit = request.params.max_tokens
+        if (
+            request.output_token_ids
+            and limit is not None
+            and len(request.output_token_ids) >= limit
+        ):
+            raise InvalidArgumentError(f"the request has all its {limit} tokens already")
+        self._check(request)
+
+    def drop(self, request_id: str) -> None:
+        if sequence := self._scheduler.sequences.get(request_id):
+            self._scheduler.remove(sequence)
+        self.forget(request_id)
+
+    def forget(self, request_id: str) -> None:
+        if stream := self.streams.pop(request_id, None):
+            stream.request_ids.remove(request_id)
+            if not stream.accepting and not stream.request_ids:
+                stream.end()
+
+    def drop_unclaimed(self, now: float) -> None:
+        if self.reattach_by and now >= self.reattach_by:
+            self.reattach_by = None
+            for request_id in self._scheduler.sequences.keys() - self.streams.keys():
+                self.drop(request_id)

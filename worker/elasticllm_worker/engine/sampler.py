@@ -1,0 +1,157 @@
+"""Chooses the next tokens from logits. It keeps no state: all comes from the requests' values."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from elasticllm.core.batching import Row
+from elasticllm.core.request import MAX_LOGPROBS
+from elasticllm_proto.v1.worker_pb2 import Logprobs
+from elasticllm_worker.kernels import SamplingRows
+from elasticllm_worker.loading.model import LoadedModel
+
+GREEDY_BELOW = 1e-5  # a lower temperature would overflow the scores
+
+
+@dataclass(frozen=True, kw_only=True)
+class Samples:
+    """On their way to the host: read them once `ready` has passed."""
+
+    tokens: Tensor
+    scored_rows: list[int]
+    scores: list[Tensor]  # for those rows: the token's logprob, its rank, top logprobs, top ids
+    ready: Any
+
+    def logprobs(self, rows: list[Row]) -> dict[int, Logprobs]:
+        messages = {}
+        for number, logprob, rank, top, top_ids in zip(
+            self.scored_rows, *(column.tolist() for column in self.scores), strict=True
+        ):
+            count = _logprobs_wanted(rows[number])
+            messages[number] = Logprobs(
+                request_id=rows[number].sequence.request_id,
+                index=rows[number].position,
+                logprob=logprob,
+                rank=rank,
+                top_token_ids=top_ids[:count],
+                top_logprobs=top[:count],
+            )
+        return messages
+
+
+def _logprobs_wanted(row: Row) -> int | None:
+    params = row.sequence.params
+    return params.prompt_logprobs if row.position < row.sequence.prompt_len else params.logprobs
+
+
+class Sampler:
+    def __init__(self, model: LoadedModel) -> None:
+        self._kernels, self._device = model.kernels, model.device
+        self._vocab, self._eos = model.info.vocab_size, model.info.eos_token_ids
+
+    def sample(self, logits: Tensor, rows: list[Row], previous: Tensor) -> tuple[Tensor, Samples]:
+        """Return the tokens on the device too. `previous` is what the last step sampled."""
+        scored = [number for number, row in enumerate(rows) if _logprobs_wanted(row) is not None]
+        logprobs = logits[self._put(scored, np.int64)].float().log_softmax(-1) if scored else None
+        tokens = self._choose(self._bias(self._penalize(logits, rows, previous), rows), rows)
+        scores = [] if logprobs is None else self._score(logprobs, scored, rows, tokens)
+        return tokens, Samples(
+            tokens=tokens.to("cpu", non_blocking=True),
+            scored_rows=scored,
+            scores=[score.to("cpu", non_blocking=True) for score in scores],
+            ready=self._device.mark(),
+        )
+
+    def _put(self, values: Any, dtype: Any) -> Tensor:
+        return self._device.upload(np.asarray(values, dtype=dtype))
+
+    def _choose(self, logits: Tensor, rows: list[Row]) -> Tensor:
+        params, vocab = [row.sequence.params for row in rows], self._vocab
+        temperatures = [p.temperature if p.temperature >= GREEDY_BELOW else 0 for p in params]
+        if not any(temperatures):
+            return self._kernels.greedy(logits)
+        top_k = [p.top_k if 0 < p.top_k < vocab else vocab for p in params]
+        top_p, min_p = [p.top_p for p in params], [p.min_p for p in params]
+        settings = SamplingRows(
+            temperature=self._put(temperatures, np.float32),
+            top_k=self._put(top_k, np.int32),
+            top_p=self._put(top_p, np.float32),
+            min_p=self._put(min_p, np.float32),
+            seeds=self._put([p.seed or 0 for p in params], np.int64),
+            positions=self._put([row.position for row in rows], np.int32),
+            filtered=min(top_k) < vocab or min(top_p) < 1 or max(min_p) > 0,
+        )
+        return self._kernels.sample(logits, settings)
+
+    def _penalize(self, logits: Tensor, rows: list[Row], previous: Tensor) -> Tensor:
+        """Works on one entry for each earlier token, never on whole rows of the vocabulary."""
+        repeats = [n for n, row in enumerate(rows) if row.sequence.params.repetition_penalty != 1]
+        counted = [
+            number
+            for number, (sequence, _, _) in enumerate(rows)
+            if sequence.params.presence_penalty or sequence.params.frequency_penalty
+        ]
+        if not repeats and not counted:
+            return logits
+        flat = logits.float().view(-1)
+
+        def by_row(name: str, numbers: Tensor) -> Tensor:
+            values = [getattr(row.sequence.params, name) for row in rows]
+            return self._put(values, np.float32)[numbers]
+
+        # A token that occurs twice is assigned the same value twice, and added to twice.
+        if repeats:
+            numbers, places = self._history(rows, repeats, previous, with_prompt=True)
+            seen, penalty = flat[places], by_row("repetition_penalty", numbers)
+            flat[places] = torch.where(seen > 0, seen / penalty, seen * penalty)
+        if counted:
+            numbers, places = self._history(rows, counted, previous, with_prompt=False)
+            flat[places] -= by_row("presence_penalty", numbers)
+            flat.index_add_(0, places, -by_row("frequency_penalty", numbers))
+        return flat.view_as(logits)
+
+    def _history(
+        self, rows: list[Row], numbers: list[int], previous: Tensor, *, with_prompt: bool
+    ) -> tuple[Tensor, Tensor]:
+        """For each earlier token of those rows: its row, and its place in the flat logits."""
+        histories = []
+        for sequence, position, last_token in (rows[number] for number in numbers):
+            history = sequence.tokens[0 if with_prompt else sequence.prompt_len : position]
+            if last_token < 0:
+                history.append(last_token)
+            histories.append(history)
+        owners = self._put(np.repeat(numbers, [len(history) for history in histories]), np.int64)
+        ids = self._put(np.concatenate(histories), np.int64)
+        ids = torch.where(ids < 0, previous[(-1 - ids).clamp(min=0)], ids)
+        return owners, owners * self._vocab + ids
+
+    def _bias(self, logits: Tensor, rows: list[Row]) -> Tensor:
+        biases: dict[int, float] = {}
+        for number, (sequence, position, _) in enumerate(rows):
+            params, start = sequence.params, number * self._vocab
+            for token, bias in (params.logit_bias or {}).items():
+                biases[start + token] = bias
+            if params.min_tokens and position - sequence.prompt_len < params.min_tokens:
+                ends = (*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._eos))
+                biases.update((start + token, -np.inf) for token in ends)
+        if biases:
+            logits = logits.float()
+            places, values = self._put(list(biases), np.int64), list(biases.values())
+            logits.view(-1).index_add_(0, places, self._put(values, np.float32))
+        return logits
+
+    def _score(
+        self, logprobs: Tensor, numbers: list[int], rows: list[Row], sampled: Tensor
+    ) -> list[Tensor]:
+        known = [
+            sequence.tokens[position] if position < sequence.prompt_len else -1
+            for sequence, position, _ in (rows[number] for number in numbers)
+        ]
+        tokens = self._put(known, np.int64)
+        tokens = torch.where(tokens < 0, sampled[self._put(numbers, np.int64)], tokens)
+        own = logprobs.gather(1, tokens[:, None])
+        top = logprobs.topk(min(MAX_LOGPROBS, self._vocab))
+        return [own[:, 0], (logprobs > own).sum(1) + 1, top.values, top.indices]

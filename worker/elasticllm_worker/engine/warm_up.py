@@ -1,0 +1,52 @@
+"""Compiles and loads every kernel at LoadModel, so that no request or reshape waits for that."""
+
+import numpy as np
+
+from elasticllm.core.batching import Row
+from elasticllm.core.blocks import blocks_for
+from elasticllm.core.request import Request, SamplingParams
+from elasticllm.core.sequence import Sequence
+from elasticllm.core.step import StepPlan
+from elasticllm_worker.collectives import Communicator
+from elasticllm_worker.engine.runner import Runner
+from elasticllm_worker.engine.sampler import Sampler
+from elasticllm_worker.kernels import BLOCK_SIZE
+from elasticllm_worker.loading.model import LoadedModel
+
+_SETTINGS = (SamplingParams(temperature=0), SamplingParams(), SamplingParams(top_p=0.9))
+
+
+def warm_up(model: LoadedModel) -> None:
+    """On the engine thread, before any shard is held. It runs on whatever fresh pages contain."""
+    sizes, limits = model.kernels.warm_up_sizes, model.limits
+    if not sizes:
+        return
+    longest = min(limits.max_model_len, limits.max_num_batched_tokens)
+    batches = {(1,) * min(size, limits.max_num_seqs) for size in sizes}
+    batches |= {(min(size, longest),) for size in sizes}
+    model.store.hold([0], 1)
+    runner = Runner(model, [range(1)], 0, Communicator())
+    try:
+        for lengths in sorted(batches):
+            logits = runner.forward(_plan(lengths))
+        logits = logits.new_zeros(1, model.info.vocab_size)
+        for params in _SETTINGS:
+            sequence = Sequence(Request(request_id="", prompt_token_ids=[0], params=params), 0)
+            Sampler(model).sample(logits, [Row(sequence, 1, 0)], runner.sampled)
+    finally:
+        model.device.wait()
+        runner.close()
+        model.store.hold((), 0)
+
+
+def _plan(lengths: tuple[int, ...]) -> StepPlan:
+    """New sequences of these lengths, all in block 0."""
+    lens = np.array(lengths, dtype=np.int32)
+    return StepPlan(
+        token_ids=np.zeros(sum(lengths), dtype=np.int32),
+        query_lens=lens,
+        seq_lens=lens,
+        table_starts=np.zeros_like(lens),
+        block_table=np.zeros(blocks_for(max(lengths), BLOCK_SIZE), dtype=np.int32),
+        logit_rows=np.cumsum(lens, dtype=np.int32) - 1,
+    )

@@ -1,0 +1,1 @@
+"""Finding a checkpoint, and reading one shard of it."""

@@ -1,0 +1,146 @@
+"""Turns engine options into a model with reserved memory, and fills shards from its checkpoint."""
+
+import hashlib
+import json
+from collections.abc import Collection
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import torch
+
+from elasticllm.core.errors import DoesNotFitError, InvalidArgumentError
+from elasticllm.core.layout import split_evenly
+from elasticllm.core.options import DTYPE_ALIASES, EngineOptions
+from elasticllm.core.scheduler import SchedulerConfig
+from elasticllm.core.sizes import format_size
+from elasticllm.core.stats import ModelInfo
+from elasticllm.rpc.chunks import ITEM_BYTES
+from elasticllm.version import __version__
+from elasticllm_worker.device import Device
+from elasticllm_worker.kernels import BLOCK_SIZE, kernels_for
+from elasticllm_worker.loading.checkpoint import Checkpoint
+from elasticllm_worker.loading.dummy import read_dummy
+from elasticllm_worker.loading.repository import Repository
+from elasticllm_worker.memory.budget import choose_budget
+from elasticllm_worker.memory.footprint import Footprint
+from elasticllm_worker.memory.store import ShardStore
+from elasticllm_worker.models import model_for
+from elasticllm_worker.models.sharding import Sharding
+
+
+class LoadedModel:
+    """What stays the same from LoadModel to Unload, whichever shards are held."""
+
+    def __init__(self, options: EngineOptions, device: Device) -> None:
+        self.options, self.device = options, device
+        self.kernels = kernels_for(device.torch)
+        self.repository = Repository(options.model, options.revision, options.download_dir)
+        config = self.repository.read_json("config.json")
+        self.family = model_for(config)
+        self.params = self.family.params()
+        dimensions = self.family.dimensions
+        self.sharding = Sharding(dimensions, options.num_shards)
+        dtype = _choose_dtype(options.dtype, config, device)
+        self.limits = self._limits(config)
+        rotary = self.family.rotary(self.limits.max_model_len)
+        self.rotary = None if rotary is None else rotary.to(device.torch)
+
+        weight_bytes = ITEM_BYTES[dtype] * sum(
+            len(self.sharding.units(param.axis, self.sharding.all_shards)) * prod(param.unit_shape)
+            for param in self.params
+        )
+        footprint = Footprint(
+            params=self.params,
+            dimensions=dimensions,
+            sharding=self.sharding,
+            item_bytes=ITEM_BYTES[dtype],
+            page=device.page_size,
+            budget=choose_budget(
+                options, device, dimensions, self.limits, weight_bytes, ITEM_BYTES[dtype]
+            ),
+            max_blocks=options.num_gpu_blocks_override,
+        )
+        self.info = ModelInfo(
+            model_id=self._identify(config, dtype),
+            name=options.model,
+            revision=self.repository.revision,
+            dtype=dtype,
+            device=device.torch.type,
+            num_shards=self.sharding.num_shards,
+            max_model_len=self.limits.max_model_len,
+            vocab_size=dimensions.vocab,
+            block_size=BLOCK_SIZE,
+            eos_token_ids=self.limits.eos_token_ids,
+            kv_blocks_by_width=_blocks_by_width(footprint, weight_bytes),
+            weight_bytes=weight_bytes,
+        )
+        self.store = ShardStore(device, footprint, dimensions, getattr(torch, dtype))
+
+    @property
+    def settings(self) -> str:
+        """What the members of a group must share, beside the model, to run the same steps."""
+        return f"{__version__} on {self.info.device}, {self.limits}, {self.options.enforce_eager=}"
+
+    def _limits(self, config: dict[str, Any]) -> SchedulerConfig:
+        options, context = self.options, self.family.dimensions.context
+        if (options.max_model_len or 0) > context:
+            raise InvalidArgumentError(
+                f"max_model_len is {options.max_model_len}, but the model's context is {context}: "
+                "ask for at most that"
+            )
+        generation = self.repository.read_json("generation_config.json", required=False)
+        listed = (source.get("eos_token_id") for source in (config, generation))
+        ends = {token for ids in listed for token in (ids if isinstance(ids, list) else [ids])}
+        tokens = options.max_num_batched_tokens or self.device.max_num_batched_tokens
+        return SchedulerConfig(
+            block_size=BLOCK_SIZE,
+            max_num_seqs=min(tokens, options.max_num_seqs or self.device.max_num_seqs),
+            max_num_batched_tokens=tokens,
+            max_model_len=options.max_model_len or context,
+            eos_token_ids=tuple(sorted(ends.intersection(range(self.family.dimensions.vocab)))),
+            enable_prefix_caching=options.enable_prefix_caching,
+        )
+
+    def _identify(self, config: dict[str, Any], dtype: str) -> str:
+        weights = "dummy" if self.options.load_format == "dummy" else self.repository.fingerprint()
+        facts = json.dumps([config, weights, dtype, self.sharding.num_shards], sort_keys=True)
+        return hashlib.sha256(facts.encode()).hexdigest()[:16]
+
+    def check_shards(self, shards: Collection[int]) -> None:
+        if len(set(shards)) < len(shards) or not set(shards) <= set(self.sharding.all_shards):
+            raise InvalidArgumentError(
+                f"shards must be distinct ids from 0 to {self.info.num_shards - 1}, not "
+                f"{list(shards)!s:.200}"
+            )
+
+    @cached_property
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.repository, self.params, self.sharding)
+
+    def read_shards(self, shards: Collection[int]) -> None:
+        read = read_dummy if self.options.load_format == "dummy" else self._checkpoint.read
+        lacks_common = not self.store.shards
+        with self.store.filling(shards):
+            for param in self.params:
+                for shard in sorted(shards)[: None if param.axis else int(lacks_common)]:
+                    run = range(shard, shard + 1)
+                    read(param, self.sharding.units(param.axis, run), self.store.weight(param, run))
+
+
+def _choose_dtype(asked: str, config: dict[str, Any], device: Device) -> str:
+    if asked != "auto":
+        return DTYPE_ALIASES.get(asked, asked)
+    saved = config.get("dtype") or config.get("torch_dtype")
+    return str(saved) if device.torch.type == "cuda" and saved in ITEM_BYTES else "float32"
+
+
+def _blocks_by_width(footprint: Footprint, weight_bytes: int) -> tuple[int, ...]:
+    shards = footprint.sharding.num_shards
+    by_length = {length: footprint.kv_blocks_for_run(length) for length in range(1, shards + 1)}
+    if not by_length[1]:
+        raise DoesNotFitError(
+            f"the model's {format_size(weight_bytes)} of weights leave no room for a KV cache even "
+            f"on {shards} workers of {format_size(footprint.budget)} each: give them more memory"
+        )
+    return tuple(by_length[len(split_evenly(shards, width)[0])] for width in range(1, shards + 1))

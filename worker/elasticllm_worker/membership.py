@@ -1,0 +1,117 @@
+"""Which group this worker is in, and the one thread that runs that group's steps."""
+
+import logging
+import os
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+import torch
+
+from elasticllm.core.errors import UnavailableError
+from elasticllm.core.layout import Layout
+from elasticllm_worker.engine.epoch import Epoch
+from elasticllm_worker.engine.leader import Leader
+from elasticllm_worker.engine.warm_up import warm_up
+from elasticllm_worker.loading.model import LoadedModel
+
+logger = logging.getLogger(__name__)
+
+STUCK_S = 20.0  # after a failure, how long a collective may take to end
+
+
+class Membership:
+    def __init__(self, model: LoadedModel, busy: threading.Lock) -> None:
+        """Only a holder of `busy` changes the epoch or the mapped pages."""
+        self.model, self._busy = model, busy
+        self.role: tuple[Epoch | None, Leader | None] = (None, None)  # one value, for readers
+        self._runs: dict[Epoch, Future[None]] = {}
+        self._engine = ThreadPoolExecutor(1, "engine", self._set_up_thread)
+
+    def _set_up_thread(self) -> None:
+        torch.set_grad_enabled(False)
+        self.model.device.adopt_engine_thread()
+
+    def warm_up(self) -> None:
+        self._engine.submit(warm_up, self.model).result()
+
+    @property
+    def epoch(self) -> Epoch | None:
+        return self.role[0]
+
+    @property
+    def leader(self) -> Leader | None:
+        return self.role[1]
+
+    @property
+    def layout(self) -> Layout | None:
+        epoch = self.epoch
+        return epoch.layout if epoch and not epoch.failure else None
+
+    def require_leader(self) -> Leader:
+        leader, layout = self.leader, self.layout
+        if leader is None or layout is None:
+            where = f"its leader is {layout.leader.address}" if layout else "it is in no group"
+            raise UnavailableError(f"this worker does not lead: {where}")
+        return leader
+
+    def adopt(self, epoch: Epoch | None, leader: Leader | None) -> None:
+        self.role = epoch, leader
+        if epoch:
+            self._runs[epoch] = self._engine.submit(self._run, epoch, leader)
+
+    def _run(self, epoch: Epoch, leader: Leader | None) -> None:
+        torch.set_num_threads(epoch.threads)
+        try:
+            if leader:
+                leader.serve(epoch)
+            else:
+                epoch.follow()
+        except Exception as error:
+            if not epoch.failure:
+                logger.debug("the step failed", exc_info=True)
+                epoch.fail(f"a step failed: {type(error).__name__}: {error}")
+        try:
+            self.model.device.wait()
+        except RuntimeError:
+            _exit("the device is in an error state")
+
+    def on_failure(self, epoch: Epoch) -> None:
+        if epoch is self.epoch:
+            if self.leader:
+                self.leader.close(f"the group was lost: {epoch.failure}")
+            threading.Thread(target=self._recover, args=(epoch,), daemon=True).start()
+
+    def _recover(self, epoch: Epoch) -> None:
+        self._wait_for_engine(epoch)
+        with self._busy:
+            self.leave_if_ended()
+
+    def _wait_for_engine(self, epoch: Epoch) -> None:
+        if (run := self._runs.get(epoch)) and wait([run], STUCK_S).not_done:
+            _exit("a step is stuck on a lost peer")
+
+    def retire(self, epoch: Epoch) -> None:
+        self._wait_for_engine(epoch)
+        self._runs.pop(epoch, None)
+        epoch.close()
+
+    def leave_if_ended(self) -> None:
+        """Drop the KV, which is of no use without the other members', and keep the weights."""
+        if self.epoch and self.epoch.ended:
+            if self.leader:
+                self.leader.close(f"the group was lost: {self.epoch.failure or 'a switch failed'}")
+            self.retire(self.epoch)
+            self.adopt(None, None)
+            self.model.store.hold(self.model.store.shards, 0)
+
+    def close(self) -> None:
+        if self.epoch:
+            self.epoch.fail("a member was unloaded")
+        self.leave_if_ended()
+        self._engine.shutdown()
+        self.model.store.close()
+
+
+def _exit(cause: str) -> None:
+    logger.critical("exiting, since %s", cause, exc_info=True)
+    os._exit(1)

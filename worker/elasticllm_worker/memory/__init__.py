@@ -1,0 +1,1 @@
+"""Reserved address space, backed with pages only where shards are held."""

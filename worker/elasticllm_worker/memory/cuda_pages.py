@@ -1,0 +1,76 @@
+"""A Region in CUDA virtual memory."""
+
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from elasticllm.core.errors import DoesNotFitError, ElasticLLMError
+
+
+def _checked(reply: tuple[Any, ...]) -> Any:
+    status = reply[0]
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise DoesNotFitError(
+            "the GPU is out of memory, so something else uses it too: lower "
+            "gpu_memory_utilization or worker_memory"
+        )
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise ElasticLLMError(f"the CUDA driver failed with {status.name}")
+    return reply[-1]
+
+
+@cache
+def _context(gpu: int) -> Any:
+    _checked(driver.cuInit(0))
+    return _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(gpu))))
+
+
+def _properties(gpu: int) -> Any:
+    properties = driver.CUmemAllocationProp()
+    properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = gpu
+    return properties
+
+
+def page_size(gpu: int) -> int:
+    _checked(driver.cuCtxSetCurrent(_context(gpu)))
+    least = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+    return int(_checked(driver.cuMemGetAllocationGranularity(_properties(gpu), least)))
+
+
+class CudaRegion:
+    def __init__(self, gpu: int, size: int) -> None:
+        page = page_size(gpu)
+        self._context, self._properties, self._size = _context(gpu), _properties(gpu), size
+        self._access = driver.CUmemAccessDesc()
+        self._access.location.type = self._properties.location.type
+        self._access.location.id = gpu
+        self._access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        self._base = int(_checked(driver.cuMemAddressReserve(size, page, 0, 0)))
+        # PyTorch asks the driver where the first address lives, so it must be mapped for a moment.
+        self.map(0, page)
+        interface = {"shape": (size,), "typestr": "|u1", "data": (self._base, False), "version": 2}
+        self.data = torch.as_tensor(
+            SimpleNamespace(__cuda_array_interface__=interface), device=torch.device("cuda", gpu)
+        )
+        self.unmap(0, page)
+
+    def map(self, offset: int, size: int) -> None:
+        _checked(driver.cuCtxSetCurrent(self._context))
+        handle = _checked(driver.cuMemCreate(size, self._properties, 0))
+        try:
+            _checked(driver.cuMemMap(self._base + offset, size, 0, handle, 0))
+        finally:
+            _checked(driver.cuMemRelease(handle))  # the mapping now keeps the pages alone
+        _checked(driver.cuMemSetAccess(self._base + offset, size, [self._access], 1))
+
+    def unmap(self, offset: int, size: int) -> None:
+        _checked(driver.cuCtxSetCurrent(self._context))
+        _checked(driver.cuMemUnmap(self._base + offset, size))
+
+    def close(self) -> None:
+        _checked(driver.cuMemAddressFree(self._base, self._size))

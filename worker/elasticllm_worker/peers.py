@@ -1,0 +1,49 @@
+"""Calls from this worker to others."""
+
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from elasticllm.core.errors import UnavailableError
+from elasticllm.rpc.channel import bearer, open_channel, translated
+from elasticllm_proto.v1.peer_pb2_grpc import PeerStub
+from elasticllm_proto.v1.worker_pb2_grpc import WorkerStub
+
+Request = Message | Iterable[Message]
+
+
+class Peers:
+    """Channels that last as long as one job. Closing them ends every call that the job is in."""
+
+    def __init__(self, token: str) -> None:
+        self._metadata = bearer(token)
+        self._channels: dict[tuple[str, int], grpc.Channel] = {}
+        self._methods: dict[tuple[str, int], dict[str, Any]] = {}
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def _method(self, address: str, name: str, lane: int) -> Any:
+        with self._lock:
+            if self._closed:
+                raise UnavailableError(f"the call to {address} was called off")
+            if (key := (address, lane)) not in self._channels:
+                channel = self._channels[key] = open_channel(address)
+                self._methods[key] = vars(WorkerStub(channel)) | vars(PeerStub(channel))
+            return self._methods[key][name]
+
+    def call(self, address: str, name: str, request: Request, timeout: float | None = None) -> Any:
+        with translated(address):
+            return self._method(address, name, 0)(request, metadata=self._metadata, timeout=timeout)
+
+    def stream(self, address: str, name: str, request: Request, lane: int = 0) -> Any:
+        """Each lane is a connection of its own. The caller translates the errors."""
+        return self._method(address, name, lane)(request, metadata=self._metadata)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for channel in self._channels.values():
+            channel.close()

@@ -1,0 +1,69 @@
+"""A worker as a process: its environment, its signals and its end."""
+
+import ipaddress
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+import uuid
+from contextlib import suppress
+from typing import NoReturn
+
+from elasticllm_worker import host as machine
+
+logger = logging.getLogger(__name__)
+
+POLL_S = 0.1
+FLUSH_S = 2.0  # for the last replies, such as that of the reshape which let this worker go
+
+
+def run_worker(
+    *, host: str, port: int, token: str, gpu: int, shares_gpu: bool, ready_fd: int | None
+) -> NoReturn:
+    terminated = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    _set_up(host, shares_gpu)
+    # Only now, since the libraries read their environment as they load.
+    from elasticllm_worker.service.server import may_exit, start_server
+    from elasticllm_worker.worker import Worker
+
+    worker = Worker(token, gpu)
+    server, address = start_server(worker, host, port)
+    logger.info("worker %s listens on %s", worker.worker_id, address)
+    if ready_fd is not None:
+        with os.fdopen(ready_fd, "w") as ready:
+            print(address, file=ready)
+    while not (worker.leaving and may_exit(worker)):
+        time.sleep(POLL_S)
+        worker.leaving = terminated.is_set()
+    server.stop(FLUSH_S).wait()
+    os._exit(0)  # the engine thread may be in a collective, which nothing can join
+
+
+def exit_with(parent: int) -> None:
+    """Polls, because a pipe would stay open in any child that the parent has forked."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(POLL_S)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="parent", daemon=True).start()
+
+
+def _set_up(host: str, shares_gpu: bool) -> None:
+    sys.setswitchinterval(0.0005)  # the engine thread must not wait long for a busy gRPC thread
+    machine.stop_preempting()
+    settings = {
+        "NCCL_RUNTIME_CONNECT": "0",  # connect in prepare, not in the new layout's first step
+        "TRANSFORMERS_VERBOSITY": "error",
+    }
+    with suppress(ValueError):
+        if ipaddress.ip_address(host).is_loopback:
+            settings["NCCL_SOCKET_IFNAME"] = "lo"
+    if shares_gpu:  # NCCL refuses two ranks on one GPU, unless they seem to be on two hosts
+        settings["NCCL_HOSTID"] = uuid.uuid4().hex
+    for name, value in settings.items():
+        os.environ.setdefault(name, value)

@@ -1,0 +1,1 @@
+"""A reshape: the leader drives it, and each worker in it holds a lease."""

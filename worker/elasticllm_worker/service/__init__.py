@@ -1,0 +1,1 @@
+"""The gRPC server, and the calls that it answers."""

@@ -1,0 +1,80 @@
+"""The private service between workers, as peer.proto describes it."""
+
+import threading
+from collections.abc import Iterator
+
+import grpc
+
+from elasticllm.core.errors import ConflictError
+from elasticllm.core.stats import ReshapeReport
+from elasticllm.rpc.codec import decode
+from elasticllm_proto.v1 import peer_pb2 as pb
+from elasticllm_proto.v1 import worker_pb2
+from elasticllm_proto.v1.peer_pb2_grpc import PeerServicer
+from elasticllm_worker.engine.epoch import Epoch
+from elasticllm_worker.worker import Worker
+
+Context = grpc.ServicerContext
+
+
+class PeerService(PeerServicer):
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def Lease(self, request: pb.LeaseRequest, context: Context) -> Iterator[pb.LeaseGrant]:
+        lease, over = self._worker.take_lease(request), threading.Event()
+        try:
+            if context.add_callback(over.set):
+                yield lease.grant()
+                over.wait()
+        finally:
+            self._worker.finish(request.reshape_id)
+
+    def Compact(self, request: pb.CompactRequest, context: Context) -> pb.Done:
+        with self._worker.leased(request.reshape_id):
+            self._worker.model.store.copy_blocks(list(request.sources), list(request.targets))
+        return pb.Done()
+
+    def Prepare(self, request: pb.PrepareRequest, context: Context) -> pb.Done:
+        with self._worker.leased(request.reshape_id) as lease:
+            lease.prepare(request)
+        return pb.Done()
+
+    def Commit(self, request: pb.CommitRequest, context: Context) -> pb.Done:
+        self._worker.commit(request)
+        return pb.Done()
+
+    def Finish(self, request: pb.FinishRequest, context: Context) -> pb.Done:
+        self._worker.finish(request.reshape_id)
+        return pb.Done()
+
+    def _coming_epoch(self, reshape_id: str) -> Epoch:
+        with self._worker.leased(reshape_id) as lease:
+            if lease.epoch is None or lease.epoch.rank:
+                raise ConflictError("this worker does not lead that epoch")
+            return lease.epoch
+
+    def Follow(self, request: pb.FollowRequest, context: Context) -> Iterator[pb.Command]:
+        epoch = self._coming_epoch(request.reshape_id)
+        lost = f"worker {epoch.layout.members[request.rank].address} was lost"
+        if not context.add_callback(lambda: epoch.fail(lost)):
+            epoch.fail(lost)
+        return epoch.commands_for(request.rank)
+
+    def Exchange(self, request: pb.ExchangeRequest, context: Context) -> pb.ExchangeResponse:
+        epoch = self._coming_epoch(request.reshape_id)
+        if request.HasField("value"):
+            epoch.put(request.key, request.value)
+        return pb.ExchangeResponse(value=epoch.get(request.key))
+
+    def SetMissing(self, request: pb.SetMissingRequest, context: Context) -> pb.Done:
+        self._worker.membership.require_leader().set_missing(
+            request.shards, missing=request.missing
+        )
+        return pb.Done()
+
+    def Record(self, request: worker_pb2.ReshapeReport, context: Context) -> pb.Done:
+        leader = self._worker.membership.require_leader()
+        with leader.locked():
+            leader.reshapes.append(decode(request, ReshapeReport))
+        return pb.Done()

@@ -1,0 +1,88 @@
+"""ExportShards, AppendShards and DeleteShards, for outside callers and for a reshape alike."""
+
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
+
+from elasticllm.core.errors import AlreadyExistsError, ConflictError, InvalidArgumentError
+from elasticllm_proto.v1 import peer_pb2 as peer_pb
+from elasticllm_proto.v1 import worker_pb2 as pb
+from elasticllm_worker.peers import Peers
+from elasticllm_worker.transfer import Receiver, check_held, check_model, export_chunks
+from elasticllm_worker.worker import Worker
+
+
+def export(worker: Worker, request: pb.ExportShardsRequest) -> Iterator[pb.TensorChunk]:
+    _check(worker, request.shards, request.expect)
+    return export_chunks(worker.model, request)
+
+
+def append(worker: Worker, requests: Iterator[pb.AppendShardsRequest]) -> int:
+    first = next(requests, pb.AppendShardsRequest())
+    if not first.HasField("header"):
+        raise InvalidArgumentError("AppendShards takes a header first, and then chunks")
+    header, shards = first.header, list(first.header.shards)
+    with _permission(worker, header.expect) as peers:
+        _check(worker, shards, header.expect)
+        model = worker.model
+        if header.HasField("kv_slots"):
+            if not header.expect.reshape_id:
+                raise InvalidArgumentError("KV can be appended only by a reshape")
+            check_held(model.store, shards)
+            return Receiver(model, shards, header.kv_slots).pull(peers, header.source)
+        if held := model.store.shards.intersection(shards):
+            raise AlreadyExistsError(f"this worker holds shards {sorted(held)} already")
+        with model.store.filling(shards):
+            receiver = Receiver(model, shards)
+            size = (
+                receiver.pull(peers, header.source)
+                if header.source
+                else receiver.take(_chunks(requests))
+            )
+        if not header.expect.reshape_id:
+            _tell_leader(worker, shards, missing=False)
+        return size
+
+
+def delete(worker: Worker, request: pb.DeleteShardsRequest) -> None:
+    with _permission(worker, request.expect):
+        _check(worker, request.shards, request.expect)
+        store = worker.model.store
+        check_held(store, request.shards)
+        if not request.expect.reshape_id:
+            _tell_leader(worker, request.shards, missing=True)
+        store.hold(store.mapped.difference(request.shards))
+
+
+def _chunks(requests: Iterator[pb.AppendShardsRequest]) -> Iterator[pb.TensorChunk]:
+    for request in requests:
+        if not request.HasField("chunk"):
+            raise InvalidArgumentError("AppendShards takes only chunks after its header")
+        yield request.chunk
+
+
+@contextmanager
+def _permission(worker: Worker, expect: pb.Expect) -> Iterator[Peers]:
+    if expect.reshape_id:
+        with worker.leased(expect.reshape_id) as lease:
+            yield lease.peers
+    else:
+        with worker.exclusive(), closing(Peers(worker.token)) as peers:
+            yield peers
+
+
+def _check(worker: Worker, shards: Collection[int], expect: pb.Expect) -> None:
+    check_model(worker.model, expect.model_id)
+    layout = worker.membership.layout
+    epoch = layout.epoch if layout else 0
+    if expect.HasField("epoch") and expect.epoch != epoch:
+        raise ConflictError(f"the epoch is {epoch}, not {expect.epoch}: read the stats again")
+    if not shards:
+        raise InvalidArgumentError("name at least one shard")
+    worker.model.check_shards(shards)
+
+
+def _tell_leader(worker: Worker, shards: Collection[int], *, missing: bool) -> None:
+    epoch = worker.membership.epoch
+    if epoch and (serving := set(shards).intersection(epoch.shards)):
+        request = peer_pb.SetMissingRequest(shards=serving, missing=missing)
+        epoch.peers.call(epoch.layout.leader.address, "SetMissing", request)

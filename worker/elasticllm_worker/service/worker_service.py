@@ -1,0 +1,129 @@
+"""The public service, as worker.proto describes it."""
+
+import threading
+import time
+from collections.abc import Iterator
+
+import grpc
+
+from elasticllm.core.errors import (
+    ConflictError,
+    ElasticLLMError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    UnavailableError,
+)
+from elasticllm.core.layout import Layout
+from elasticllm.core.options import EngineOptions
+from elasticllm.rpc.chunks import CHUNK_BYTES
+from elasticllm.rpc.codec import decode, encode
+from elasticllm_proto.v1 import worker_pb2 as pb
+from elasticllm_proto.v1.worker_pb2_grpc import WorkerServicer
+from elasticllm_worker.loading.repository import Repository
+from elasticllm_worker.reshape.driver import Reshape
+from elasticllm_worker.reshape.live import LiveReshape
+from elasticllm_worker.service import shards
+from elasticllm_worker.transfer import check_model
+from elasticllm_worker.worker import Worker
+
+Context = grpc.ServicerContext
+
+
+class WorkerService(WorkerServicer):
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def _stats(self) -> pb.WorkerStats:
+        return encode(self._worker.stats(), pb.WorkerStats)
+
+    def GetStats(self, request: pb.GetStatsRequest, context: Context) -> pb.WorkerStats:
+        self._worker.last_polled = time.monotonic()
+        return self._stats()
+
+    def LoadModel(self, request: pb.LoadModelRequest, context: Context) -> pb.WorkerStats:
+        self._worker.load(decode(request.options, EngineOptions), request.shards, request.peers)
+        return self._stats()
+
+    def Unload(self, request: pb.UnloadRequest, context: Context) -> pb.WorkerStats:
+        self._worker.unload()
+        return self._stats()
+
+    def GetTokenizer(
+        self, request: pb.GetTokenizerRequest, context: Context
+    ) -> Iterator[pb.FileChunk]:
+        options, repository = self._worker.model.options, self._worker.model.repository
+        if options.tokenizer:
+            repository = Repository(options.tokenizer, None, options.download_dir)
+        for path in repository.tokenizer_files():
+            with path.open("rb") as file:
+                while data := file.read(CHUNK_BYTES):
+                    yield pb.FileChunk(name=path.name, data=data)
+
+    def ExportShards(
+        self, request: pb.ExportShardsRequest, context: Context
+    ) -> Iterator[pb.TensorChunk]:
+        return shards.export(self._worker, request)
+
+    def AppendShards(
+        self, requests: Iterator[pb.AppendShardsRequest], context: Context
+    ) -> pb.AppendShardsResponse:
+        return pb.AppendShardsResponse(bytes_received=shards.append(self._worker, requests))
+
+    def DeleteShards(self, request: pb.DeleteShardsRequest, context: Context) -> pb.Memory:
+        shards.delete(self._worker, request)
+        return encode(self._worker.memory(), pb.Memory)
+
+    def SetMaxWidth(self, request: pb.SetMaxWidthRequest, context: Context) -> pb.WorkerStats:
+        self._worker.membership.require_leader().set_max_width(request.max_width)
+        return self._stats()
+
+    def Reshape(self, request: pb.ReshapeRequest, context: Context) -> pb.ReshapeReport:
+        worker, target = self._worker, decode(request.target, Layout)
+        target.check(worker.model.info.num_shards)
+        layout, (epoch, leader) = worker.membership.layout, worker.membership.role
+        if request.expected_epoch != (found := layout.epoch if layout else 0):
+            raise ConflictError(
+                f"the epoch is {found}, not {request.expected_epoch}: read the stats again"
+            )
+        common = worker.model, target, request.reason, worker.token
+        if layout is None:
+            if target.leader.worker_id != worker.worker_id:
+                raise FailedPreconditionError(f"call the new leader, {target.leader.address}")
+            reshape = Reshape(*common)
+        elif epoch is None or leader is None:
+            raise FailedPreconditionError(f"call the group's leader, {layout.leader.address}")
+        elif target.group != layout.group:
+            raise InvalidArgumentError(f"the group keeps its name, {layout.group}")
+        else:
+            reshape = LiveReshape(
+                *common, epoch=epoch, leader=leader, allow_preemption=request.allow_preemption
+            )
+        return encode(reshape.run(), pb.ReshapeReport)
+
+    def Generate(
+        self, requests: Iterator[pb.GenerateRequest], context: Context
+    ) -> Iterator[pb.GenerateResponse]:
+        try:
+            membership = self._worker.membership
+        except FailedPreconditionError as error:
+            raise UnavailableError(str(error)) from None
+        leader = membership.require_leader()
+        stream = leader.open()
+
+        def read() -> None:
+            try:
+                for message in requests:
+                    check_model(membership.model, message.model_id)
+                    leader.receive(stream, message)
+                leader.receive_last(stream)
+            except ElasticLLMError as error:
+                stream.end(error)
+            except grpc.RpcError:
+                stream.end()
+
+        context.add_callback(stream.end)
+        threading.Thread(target=read, name="generate", daemon=True).start()
+        try:
+            yield from stream
+        finally:
+            leader.drop(stream)

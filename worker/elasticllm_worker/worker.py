@@ -1,0 +1,216 @@
+"""A worker's state, and the calls that change it. It does one such thing at a time."""
+
+import gc
+import logging
+import os
+import threading
+import time
+import uuid
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+import psutil
+
+from elasticllm.core.errors import (
+    ConflictError,
+    ElasticLLMError,
+    FailedPreconditionError,
+)
+from elasticllm.core.options import EngineOptions
+from elasticllm.core.stats import Memory, WorkerStats
+from elasticllm.version import __version__
+from elasticllm_proto.v1 import peer_pb2 as peer_pb
+from elasticllm_proto.v1 import worker_pb2 as pb
+from elasticllm_worker import host
+from elasticllm_worker.device import open_device
+from elasticllm_worker.loading.model import LoadedModel
+from elasticllm_worker.membership import Membership
+from elasticllm_worker.memory.pages import trim_heap
+from elasticllm_worker.peers import Peers
+from elasticllm_worker.reshape.lease import Lease
+from elasticllm_worker.transfer import Receiver
+
+logger = logging.getLogger(__name__)
+
+BUSY_WAIT_S = 1.0  # enough for a lost group's clean-up, which no caller knows to wait for
+PEER_STATS_TIMEOUT_S = 5.0
+
+
+class Worker:
+    def __init__(self, token: str, gpu: int) -> None:
+        self.token, self._gpu = token, gpu
+        self.worker_id = uuid.uuid4().hex[:12]
+        self.leaving = False
+        self.last_polled = time.monotonic()
+        self.lease: Lease | None = None
+        self._membership: Membership | None = None
+        self._busy = threading.Lock()
+        self._highest_epoch = 0
+        self._host_id = host.host_id()
+
+    @property
+    def membership(self) -> Membership:
+        if (membership := self._membership) is None:
+            raise FailedPreconditionError("this worker has no model: call LoadModel first")
+        return membership
+
+    @property
+    def model(self) -> LoadedModel:
+        return self.membership.model
+
+    def _acquire(self) -> None:
+        if not self._busy.acquire(timeout=BUSY_WAIT_S):
+            doing = "a reshape" if self.lease else "another load, append or delete"
+            raise ConflictError(f"this worker is in {doing}: try again when that is over")
+        if self._membership:
+            self._membership.leave_if_ended()
+
+    def _release(self) -> None:
+        trim_heap()
+        self._busy.release()
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        self._acquire()
+        try:
+            yield
+        finally:
+            self._release()
+
+    # ---- Loading
+
+    def load(self, options: EngineOptions, shards: Collection[int], peers: Iterable[str]) -> None:
+        with self.exclusive():
+            if self._membership:
+                self._check_reload(options)
+                self._hold(shards, peers)
+                return
+            model = LoadedModel(options, open_device(options.device, self._gpu))
+            membership = Membership(model, self._busy)
+            try:
+                membership.warm_up()
+                self._membership = membership
+                self._hold(shards, peers)
+            except BaseException:
+                self._membership = None
+                membership.close()
+                raise
+            gc.freeze()  # a full collection over PyTorch's objects would stall a step
+
+    def _check_reload(self, options: EngineOptions) -> None:
+        loaded = self.model.options
+        if options not in (loaded, replace(loaded, revision=self.model.info.revision or None)):
+            raise FailedPreconditionError(
+                f"this worker has {loaded.model} with other options: call Unload first"
+            )
+        if layout := self.membership.layout:
+            raise FailedPreconditionError(f"this worker serves in group {layout.group}")
+
+    def _hold(self, shards: Collection[int], peers: Iterable[str]) -> None:
+        model, store, wanted = self.model, self.model.store, set(shards)
+        model.check_shards(shards)
+        store.check_budget(wanted, 1 if wanted else 0)
+        store.hold(store.shards & wanted)
+        with closing(Peers(self.token)) as channels:
+            for address in peers:
+                if wanted - store.shards:
+                    self._copy_from(channels, address, wanted - store.shards)
+        if wanted - store.shards:
+            model.read_shards(wanted - store.shards)
+
+    def _copy_from(self, channels: Peers, address: str, wanted: set[int]) -> None:
+        try:
+            stats = channels.call(address, "GetStats", pb.GetStatsRequest(), PEER_STATS_TIMEOUT_S)
+            shards = wanted.intersection(stats.shards)
+            if shards and stats.model.model_id == self.model.info.model_id:
+                with self.model.store.filling(shards):
+                    Receiver(self.model, shards).pull(channels, address)
+        except ElasticLLMError as error:
+            logger.warning("no shards from %s, so they come from elsewhere: %s", address, error)
+
+    def unload(self) -> None:
+        with self.exclusive():
+            membership, self._membership = self._membership, None
+            if membership:
+                membership.close()
+                gc.unfreeze()
+                gc.collect()
+                membership.model.device.release_cached()
+
+    # ---- Reshapes
+
+    def take_lease(self, request: peer_pb.LeaseRequest) -> Lease:
+        if request.worker_id != self.worker_id:
+            raise FailedPreconditionError(
+                f"worker {request.worker_id} is gone: {self.worker_id} has its address now"
+            )
+        self._acquire()
+        try:
+            self.lease = Lease(request, self.membership, self._highest_epoch, self.token)
+        except BaseException:
+            self._release()
+            raise
+        return self.lease
+
+    @contextmanager
+    def leased(self, reshape_id: str) -> Iterator[Lease]:
+        lease = self.lease
+        if lease is None or lease.reshape_id != reshape_id:
+            raise ConflictError("this worker is not in that reshape, or it is over")
+        with lease.in_use():
+            yield lease
+
+    def commit(self, request: peer_pb.CommitRequest) -> None:
+        with self.leased(request.reshape_id) as lease:
+            self._highest_epoch = lease.target.epoch
+            lease.commit(request)
+
+    def finish(self, reshape_id: str) -> None:
+        lease = self.lease
+        if lease and lease.reshape_id == reshape_id and lease.finish():
+            self.lease = None
+            self._release()
+            lease.finished.set()
+
+    # ---- Stats
+
+    def memory(self) -> Memory:
+        resident = psutil.Process().memory_info().rss
+        if not (membership := self._membership):
+            return Memory(resident_bytes=resident)
+        store = membership.model.store
+        free, total = store.device.free_and_total()
+        return Memory(
+            weight_bytes=store.footprint.weight_bytes(store.mapped),
+            kv_bytes=store.footprint.kv_bytes(store.mapped, store.kv_blocks),
+            budget_bytes=store.footprint.budget,
+            resident_bytes=resident,
+            device_free_bytes=free,
+            device_total_bytes=total,
+        )
+
+    def stats(self) -> WorkerStats:
+        stats = WorkerStats(
+            worker_id=self.worker_id,
+            pid=os.getpid(),
+            version=__version__,
+            host_id=self._host_id,
+            memory=self.memory(),
+            highest_epoch=self._highest_epoch,
+            busy=self._busy.locked(),
+            leaving=self.leaving,
+        )
+        if not (membership := self._membership):
+            return stats
+        model, (epoch, leader) = membership.model, membership.role
+        stats = replace(
+            stats,
+            device_name=model.device.name,
+            model=model.info,
+            shards=tuple(sorted(model.store.shards)),
+        )
+        if epoch is None or epoch.failure:
+            return stats
+        group = replace(leader.stats(), all_reduce_s=epoch.runner.all_reduce_s) if leader else None
+        return replace(stats, layout=epoch.layout, group=group)

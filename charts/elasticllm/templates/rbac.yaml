@@ -1,0 +1,55 @@
+{{- $name := include "elasticllm.globalName" . }}
+{{- $role := ternary "ClusterRole" "Role" (empty .Values.watchNamespace) -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "elasticllm.metadata" . | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $role }}
+metadata:
+  name: {{ $name }}
+  {{- with .Values.watchNamespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+rules:
+  - {apiGroups: [elasticllm.io], resources: [elasticllms], verbs: [get, list, watch]}
+  - {apiGroups: [elasticllm.io], resources: [elasticllms/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, delete]}
+  - {apiGroups: [""], resources: [secrets], verbs: [get, create]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [""], resources: [services], verbs: [get, create, patch]}
+  - {apiGroups: [apps], resources: [deployments], verbs: [get, create, patch]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, create, patch]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, create, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $role }}Binding
+metadata:
+  name: {{ $name }}
+  {{- with .Values.watchNamespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $role }}, name: "{{ $name }}"}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "elasticllm.name" . }}
+    namespace: {{ .Release.Namespace | quote }}
+---
+# To see a drain coming, and to keep a group on one kind of GPU.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}:nodes
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $name }}:nodes
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "{{ $name }}:nodes"}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "elasticllm.name" . }}
+    namespace: {{ .Release.Namespace | quote }}

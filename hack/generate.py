@@ -1,0 +1,44 @@
+"""Writes the chart's CRD and manifests/install.yaml. Needs helm on PATH."""
+
+import subprocess
+from pathlib import Path
+
+import yaml
+
+from elasticllm_operator.crd import definition
+
+ROOT = Path(__file__).parent.parent
+CHART = ROOT / "charts/elasticllm"
+CRD = CHART / "files/crd.yaml"
+INSTALL = ROOT / "manifests/install.yaml"
+NAMESPACE = "elasticllm-system"
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+def crd_text() -> str:
+    header = "# Written by hack/generate.py from operator/elasticllm_operator/crd.py.\n"
+    return header + yaml.dump(definition(), Dumper=_Dumper, sort_keys=False, width=100)
+
+
+def install_text() -> str:
+    namespace = {
+        "apiVersion": "v1",
+        "kind": "Namespace",
+        "metadata": {
+            "name": NAMESPACE,
+            "labels": {"pod-security.kubernetes.io/enforce": "restricted"},
+        },
+    }
+    command = ["helm", "template", "elasticllm", str(CHART), "--namespace", NAMESPACE]
+    rendered = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    header = "# Written by hack/generate.py from the chart and its default values.\n"
+    return header + yaml.safe_dump(namespace) + rendered
+
+
+if __name__ == "__main__":
+    CRD.write_text(crd_text())
+    INSTALL.write_text(install_text())

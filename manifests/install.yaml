@@ -1,0 +1,687 @@
+# Written by hack/generate.py from the chart and its default values.
+apiVersion: v1
+kind: Namespace
+metadata:
+  labels:
+    pod-security.kubernetes.io/enforce: restricted
+  name: elasticllm-system
+---
+# Source: elasticllm/templates/networkpolicy.yaml
+# Nothing calls the operator. It makes a policy of its own for each resource's workers.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: elasticllm-operator
+  namespace: "elasticllm-system"
+  labels:
+    app.kubernetes.io/name: elasticllm
+    app.kubernetes.io/instance: "elasticllm"
+    app.kubernetes.io/component: operator
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: elasticllm
+      app.kubernetes.io/instance: "elasticllm"
+      app.kubernetes.io/component: operator
+  policyTypes: [Ingress]
+
+---
+# Source: elasticllm/templates/rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: elasticllm-operator
+  namespace: "elasticllm-system"
+  labels:
+    app.kubernetes.io/name: elasticllm
+    app.kubernetes.io/instance: "elasticllm"
+    app.kubernetes.io/component: operator
+---
+# Source: elasticllm/templates/crd.yaml
+# Written by hack/generate.py from operator/elasticllm_operator/crd.py.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: elasticllms.elasticllm.io
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: elasticllm.io
+  scope: Namespaced
+  names:
+    kind: ElasticLLM
+    plural: elasticllms
+    shortNames:
+    - ellm
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+      scale:
+        specReplicasPath: .spec.workers
+        statusReplicasPath: .status.workers
+        labelSelectorPath: .status.selector
+    additionalPrinterColumns:
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Status
+      type: string
+      jsonPath: .status.summary
+    - name: Shape
+      type: string
+      jsonPath: .status.shape
+    - name: Cache%
+      type: integer
+      jsonPath: .status.cacheUsagePercent
+    - name: Model
+      type: string
+      jsonPath: .spec.model
+    - name: URL
+      type: string
+      jsonPath: .status.url
+      priority: 1
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        description: A language model behind an OpenAI API, whose workers change while it serves.
+        type: object
+        required:
+        - spec
+        properties:
+          spec:
+            description: What to serve, and within which limits.
+            type: object
+            required:
+            - model
+            properties:
+              model:
+                description: A Hugging Face Hub name, or a folder under /models (see modelVolume).
+                type: string
+                minLength: 1
+              servedModelName:
+                description: The model's name in the HTTP API, if not `model`.
+                type: string
+                minLength: 1
+              modelVolume:
+                description: A volume source, such as persistentVolumeClaim or hostPath, that workers
+                  mount read-only at /models.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              cacheVolume:
+                description: A volume source for hub downloads, if not an emptyDir.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              hubTokenSecret:
+                description: The Hugging Face token, for a gated model.
+                type: object
+                required:
+                - name
+                properties:
+                  name:
+                    description: A Secret in the resource's namespace.
+                    type: string
+                    minLength: 1
+                  key:
+                    description: The key within it.
+                    type: string
+                    minLength: 1
+                    default: token
+              tensorParallel:
+                description: 'The width of each group: how many workers share one copy of the model.'
+                type: object
+                default: {}
+                properties:
+                  min:
+                    description: The smallest width. A model that needs more workers gets them, up to
+                      max.
+                    type: integer
+                    minimum: 1
+                    maximum: 1024
+                    default: 1
+                  max:
+                    description: The largest width, at most the model's KV heads. Unset, it is min.
+                    type: integer
+                    minimum: 1
+                    maximum: 1024
+                x-kubernetes-validations:
+                - rule: '!has(self.max) || self.min <= self.max'
+                  message: min must not be above max
+              replicas:
+                description: How many groups serve.
+                type: object
+                default: {}
+                properties:
+                  min:
+                    description: The fewest groups. With 0, an idle model has no workers and a request
+                      starts them.
+                    type: integer
+                    minimum: 0
+                    maximum: 1024
+                    default: 1
+                  max:
+                    description: The most groups. Unset, it is min, or 1 if that is 0.
+                    type: integer
+                    minimum: 1
+                    maximum: 1024
+                x-kubernetes-validations:
+                - rule: '!has(self.max) || self.min <= self.max'
+                  message: min must not be above max
+              maxWorkers:
+                description: The most workers in all groups together.
+                type: integer
+                minimum: 1
+                maximum: 1024
+              workers:
+                description: A fixed total of workers in groups, of which the operator picks only the
+                  shape. `kubectl scale` and an HPA set this.
+                type: integer
+                minimum: 0
+                maximum: 1024
+              spares:
+                description: Started workers to keep ready, outside any group.
+                type: integer
+                minimum: 0
+                maximum: 1024
+                default: 0
+              autoscaling:
+                description: When the shape changes.
+                type: object
+                default: {}
+                properties:
+                  enabled:
+                    description: Whether the shape follows the load.
+                    type: boolean
+                    default: true
+                  widenAbove:
+                    description: Grow when the cache usage, from 0 to 1, stays above this.
+                    type: number
+                    default: 0.85
+                    minimum: 0
+                    maximum: 1
+                  widenAfterSeconds:
+                    description: How long the usage must stay high.
+                    type: number
+                    default: 2.0
+                    minimum: 0
+                  narrowBelow:
+                    description: Shrink when the usage of the smaller shape would stay below this.
+                    type: number
+                    default: 0.5
+                    minimum: 0
+                    maximum: 1
+                  narrowAfterSeconds:
+                    description: How long the usage must stay low.
+                    type: number
+                    default: 30.0
+                    minimum: 0
+                x-kubernetes-validations:
+                - rule: self.narrowBelow < self.widenAbove
+                  message: narrowBelow must be below widenAbove
+              rolloutStrategy:
+                description: 'When a rollout finds no room for a new group: Wait leaves the old one serving,
+                  and ReplaceInPlace stops an old one first.'
+                type: string
+                enum:
+                - Wait
+                - ReplaceInPlace
+                default: Wait
+              scheduleTimeoutSeconds:
+                description: After this long, a group that is only partly scheduled gives its GPUs back.
+                type: number
+                minimum: 1
+                default: 300
+              paused:
+                description: Go on serving and reporting, but change nothing.
+                type: boolean
+                default: false
+              engine:
+                description: The engine's options. A change is a rollout.
+                type: object
+                default: {}
+                properties:
+                  revision:
+                    description: A branch, tag or commit on the hub.
+                    type: string
+                    minLength: 1
+                  tokenizer:
+                    description: A hub name or folder, if not the model's own.
+                    type: string
+                    minLength: 1
+                  downloadDir:
+                    description: Where hub files are kept, if not in the hub's cache.
+                    type: string
+                    minLength: 1
+                  loadFormat:
+                    description: 'dummy makes random weights, and needs only config.json. Default: auto.'
+                    type: string
+                    enum:
+                    - auto
+                    - dummy
+                  dtype:
+                    description: 'The type of the weights and the cache. auto is the checkpoint''s on
+                      a GPU, and float32 on a CPU. Default: auto.'
+                    type: string
+                    enum:
+                    - auto
+                    - float32
+                    - float16
+                    - bfloat16
+                    - half
+                    - float
+                  device:
+                    description: 'auto takes a GPU if there is one. Default: auto.'
+                    type: string
+                    enum:
+                    - auto
+                    - cpu
+                    - cuda
+                  numShards:
+                    description: How many pieces the model is cut into, and so the largest width. One
+                      per KV head.
+                    type: integer
+                    minimum: 1
+                    maximum: 2147483647
+                  maxModelLen:
+                    description: The most tokens in a request, prompt and output together. The model's
+                      context.
+                    type: integer
+                    minimum: 1
+                    maximum: 2147483647
+                  workerMemory:
+                    description: Each worker's budget for weights and KV cache, such as 640MiB.
+                    type: string
+                    pattern: ^([0-9]+(?:\.[0-9]+)?) ?(?:([kKMGT])(i?))?B?$
+                  gpuMemoryUtilization:
+                    description: 'The share of a GPU that a worker takes, unless worker_memory is set.
+                      Default: 0.9.'
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
+                    maximum: 1
+                  numGpuBlocksOverride:
+                    description: An upper limit on a group's KV blocks, at every width.
+                    type: integer
+                    minimum: 1
+                    maximum: 2147483647
+                  maxNumSeqs:
+                    description: The most requests in a step. 512 on a GPU, 64 on a CPU.
+                    type: integer
+                    minimum: 1
+                    maximum: 2147483647
+                  maxNumBatchedTokens:
+                    description: The most tokens in a step. 8192 on a GPU, 512 on a CPU.
+                    type: integer
+                    minimum: 1
+                    maximum: 2147483647
+                  enablePrefixCaching:
+                    description: 'Reuse the KV of prompts that start alike. Default: true.'
+                    type: boolean
+                  enforceEager:
+                    description: 'Use no CUDA graphs. Default: false.'
+                    type: boolean
+              worker:
+                description: The worker pods.
+                type: object
+                default: {}
+                properties:
+                  gpusPerPod:
+                    description: Workers in a pod, one for each GPU.
+                    type: integer
+                    minimum: 1
+                    maximum: 1024
+                    default: 1
+                  image:
+                    description: The image, if not the one that the operator was installed with.
+                    type: string
+                    minLength: 1
+                  resources:
+                    description: For the whole pod. They replace the defaults one by one.
+                    type: object
+                    properties:
+                      requests:
+                        description: Amounts by resource name, to reserve.
+                        type: object
+                        additionalProperties:
+                          anyOf:
+                          - type: integer
+                          - type: string
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                      limits:
+                        description: Amounts by resource name, not to exceed.
+                        type: object
+                        additionalProperties:
+                          anyOf:
+                          - type: integer
+                          - type: string
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                  podTemplate:
+                    description: A pod template (metadata and spec) to merge into ours, whose container
+                      is `worker`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+              gateway:
+                description: The gateway pods.
+                type: object
+                default: {}
+                properties:
+                  replicas:
+                    description: How many gateway pods run.
+                    type: integer
+                    minimum: 1
+                    maximum: 1024
+                    default: 2
+                  apiKeySecret:
+                    description: The API key that clients must send.
+                    type: object
+                    required:
+                    - name
+                    properties:
+                      name:
+                        description: A Secret in the resource's namespace.
+                        type: string
+                        minLength: 1
+                      key:
+                        description: The key within it.
+                        type: string
+                        minLength: 1
+                        default: apiKey
+                  extraArgs:
+                    description: More flags for `elasticllm gateway`.
+                    type: array
+                    items:
+                      type: string
+                  image:
+                    description: The image, if not the one that the operator was installed with.
+                    type: string
+                    minLength: 1
+                  resources:
+                    description: For the whole pod. They replace the defaults one by one.
+                    type: object
+                    properties:
+                      requests:
+                        description: Amounts by resource name, to reserve.
+                        type: object
+                        additionalProperties:
+                          anyOf:
+                          - type: integer
+                          - type: string
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                      limits:
+                        description: Amounts by resource name, not to exceed.
+                        type: object
+                        additionalProperties:
+                          anyOf:
+                          - type: integer
+                          - type: string
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                  podTemplate:
+                    description: A pod template (metadata and spec) to merge into ours, whose container
+                      is `gateway`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+            x-kubernetes-validations:
+            - rule: '!has(self.maxWorkers) || self.maxWorkers >= self.tensorParallel.min * (self.replicas.min
+                > 0 ? self.replicas.min : 1)'
+              message: maxWorkers must be at least tensorParallel.min times replicas.min
+            - rule: '!has(self.maxWorkers) || !has(self.workers) || self.workers <= self.maxWorkers'
+              message: workers must not be above maxWorkers
+          status:
+            description: What is being served.
+            type: object
+            properties:
+              observedGeneration:
+                description: The generation that this describes.
+                type: integer
+              conditions:
+                description: Ready, Progressing and Degraded.
+                type: array
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+                items:
+                  description: A standard condition.
+                  type: object
+                  required:
+                  - type
+                  - status
+                  properties:
+                    type:
+                      description: Ready, Progressing or Degraded.
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      type: string
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                    reason:
+                      description: The cause, as a key of the troubleshooting table.
+                      type: string
+                    message:
+                      description: The cause in plain words.
+                      type: string
+                    observedGeneration:
+                      description: The generation that this describes.
+                      type: integer
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      type: string
+                      format: date-time
+              summary:
+                description: The reason of the condition that matters most now.
+                type: string
+              url:
+                description: Where the model serves, within the cluster.
+                type: string
+              model:
+                description: The model that the workers have loaded.
+                type: string
+              revision:
+                description: Its hub commit, which later workers load too.
+                type: string
+              template:
+                description: The digest of the pod and the options that it was loaded with.
+                type: string
+              shape:
+                description: The width of each group.
+                type: array
+                items:
+                  type: integer
+              groups:
+                description: The groups that serve.
+                type: array
+                items:
+                  description: A group.
+                  type: object
+                  properties:
+                    name:
+                      description: The group's name, which outlasts reshapes.
+                      type: string
+                    epoch:
+                      description: The number of its layout.
+                      type: integer
+                    cacheTokens:
+                      description: The size of its KV cache.
+                      type: integer
+                    workers:
+                      description: The leader first.
+                      type: array
+                      items:
+                        description: A worker.
+                        type: object
+                        properties:
+                          pod:
+                            description: The pod's name.
+                            type: string
+                          node:
+                            description: The pod's node.
+                            type: string
+                          address:
+                            description: HOST:PORT of its gRPC service.
+                            type: string
+                          shards:
+                            description: The shards that it holds.
+                            type: array
+                            items:
+                              type: integer
+              workers:
+                description: Workers in groups.
+                type: integer
+              spares:
+                description: Started workers in no group.
+                type: integer
+              cacheUsagePercent:
+                description: The share of the KV cache that live requests hold.
+                type: integer
+              lastReshape:
+                description: The latest change of a group's layout.
+                type: object
+                properties:
+                  from:
+                    description: The width before.
+                    type: integer
+                  to:
+                    description: The width after.
+                    type: integer
+                  reason:
+                    description: Why it was done.
+                    type: string
+                  pauseSeconds:
+                    description: How long no token was made.
+                    type: number
+                  durationSeconds:
+                    description: How long all of it took.
+                    type: number
+                  bytesMoved:
+                    description: Weights and KV cache that changed workers.
+                    type: integer
+                  time:
+                    description: When it ended.
+                    type: string
+                    format: date-time
+              selector:
+                description: Selects the worker pods, for an HPA.
+                type: string
+
+---
+# Source: elasticllm/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: elasticllm-system:elasticllm-operator
+rules:
+  - {apiGroups: [elasticllm.io], resources: [elasticllms], verbs: [get, list, watch]}
+  - {apiGroups: [elasticllm.io], resources: [elasticllms/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, delete]}
+  - {apiGroups: [""], resources: [secrets], verbs: [get, create]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [""], resources: [services], verbs: [get, create, patch]}
+  - {apiGroups: [apps], resources: [deployments], verbs: [get, create, patch]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, create, patch]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, create, patch]}
+---
+# Source: elasticllm/templates/rbac.yaml
+# To see a drain coming, and to keep a group on one kind of GPU.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: elasticllm-system:elasticllm-operator:nodes
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+---
+# Source: elasticllm/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: elasticllm-system:elasticllm-operator
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "elasticllm-system:elasticllm-operator"}
+subjects:
+  - kind: ServiceAccount
+    name: elasticllm-operator
+    namespace: "elasticllm-system"
+---
+# Source: elasticllm/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: elasticllm-system:elasticllm-operator:nodes
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "elasticllm-system:elasticllm-operator:nodes"}
+subjects:
+  - kind: ServiceAccount
+    name: elasticllm-operator
+    namespace: "elasticllm-system"
+
+---
+# Source: elasticllm/templates/deployment.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: elasticllm-operator
+  namespace: "elasticllm-system"
+  labels:
+    app.kubernetes.io/name: elasticllm
+    app.kubernetes.io/instance: "elasticllm"
+    app.kubernetes.io/component: operator
+spec:
+  # There is no leader election, so two must never run at once. Models serve on without one.
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: elasticllm
+      app.kubernetes.io/instance: "elasticllm"
+      app.kubernetes.io/component: operator
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: elasticllm
+        app.kubernetes.io/instance: "elasticllm"
+        app.kubernetes.io/component: operator
+    spec:
+      serviceAccountName: elasticllm-operator
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 10
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: operator
+          image: localhost/elasticllm/operator:0.1.0
+          args:
+            - operator
+            - --worker-image=localhost/elasticllm/worker:0.1.0
+            - --gateway-image=localhost/elasticllm/operator:0.1.0
+            - --own-namespace=elasticllm-system
+            - --health-host=$(POD_IP)
+          env:
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: USER, value: elasticllm} # the user id has no passwd entry
+          startupProbe:
+            httpGet: {path: /healthz, port: 8080}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 300
+          livenessProbe:
+            httpGet: {path: /healthz, port: 8080}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          resources:
+            limits:
+              memory: 1Gi
+            requests:
+              cpu: 100m
+              memory: 200Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}

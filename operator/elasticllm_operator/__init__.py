@@ -1,0 +1,1 @@
+"""The Kubernetes operator: the shared controller, run over pods."""

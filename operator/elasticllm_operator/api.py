@@ -1,0 +1,97 @@
+"""The Kubernetes API in plain JSON, which is what watches deliver and what the builders make."""
+
+import json
+from urllib.parse import urlencode
+
+import aiohttp
+from kubernetes.aio.client.api_client import ApiClient
+
+from elasticllm.core.errors import (
+    ConflictError,
+    ElasticLLMError,
+    FailedPreconditionError,
+    NotFoundError,
+    UnavailableError,
+)
+from elasticllm_operator.resource import API_VERSION, KIND, PLURAL, Json
+
+TIMEOUT_S = 30
+FIELD_MANAGER = "elasticllm-operator"
+
+# Each kind's API version and plural.
+KINDS = {
+    KIND: (API_VERSION, PLURAL),
+    "Deployment": ("apps/v1", "deployments"),
+    "Event": ("v1", "events"),
+    "NetworkPolicy": ("networking.k8s.io/v1", "networkpolicies"),
+    "Pod": ("v1", "pods"),
+    "PodDisruptionBudget": ("policy/v1", "poddisruptionbudgets"),
+    "Secret": ("v1", "secrets"),
+    "Service": ("v1", "services"),
+}
+_ERRORS: dict[int, type[ElasticLLMError]] = {
+    404: NotFoundError,
+    409: ConflictError,
+    429: UnavailableError,
+}
+
+
+def new_object(kind: str, metadata: Json, **sections: object) -> Json:
+    return {"apiVersion": KINDS[kind][0], "kind": kind, "metadata": metadata, **sections}
+
+
+def _path(kind: str, namespace: str | None, *rest: str) -> str:
+    version, plural = KINDS[kind]
+    scope = ["namespaces", namespace] if namespace else []
+    return "/".join(["/apis" if "/" in version else "/api", version, *scope, plural, *rest])
+
+
+class Api:
+    """Calls raise the errors of `elasticllm.core.errors`, in the API server's words."""
+
+    def __init__(self, client: ApiClient) -> None:
+        self._client = client
+
+    async def get(self, kind: str, namespace: str, name: str) -> Json | None:
+        try:
+            return await self._call("GET", _path(kind, namespace, name))
+        except NotFoundError:
+            return None
+
+    async def list(self, kind: str, namespace: str | None, selector: str = "") -> Json:
+        return await self._call("GET", _path(kind, namespace), labelSelector=selector)
+
+    async def create(self, body: Json) -> Json:
+        return await self._call("POST", _path(body["kind"], body["metadata"]["namespace"]), body)
+
+    async def apply(self, body: Json, *subresource: str) -> Json:
+        """Server-side apply: fields that we set before and leave out now are removed."""
+        metadata = body["metadata"]
+        path = _path(body["kind"], metadata["namespace"], metadata["name"], *subresource)
+        return await self._call("PATCH", path, body, fieldManager=FIELD_MANAGER, force="true")
+
+    async def delete(self, kind: str, namespace: str, name: str, *, grace_s: int) -> None:
+        await self._call("DELETE", _path(kind, namespace, name), gracePeriodSeconds=str(grace_s))
+
+    async def _call(self, method: str, path: str, body: Json | None = None, **query: str) -> Json:
+        if body is not None:
+            query["fieldValidation"] = "Strict"  # or a typo in a pod template would be dropped
+        content_type = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
+        request = await self._client.param_serialize(
+            method,
+            f"{path}?{urlencode(query)}",
+            header_params={"Accept": "application/json", "Content-Type": content_type},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        try:
+            response = await self._client.call_api(*request, _request_timeout=TIMEOUT_S)
+            text = (await response.response.read()).decode()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise UnavailableError(f"the Kubernetes API did not answer: {error!r}") from None
+        if response.status < 300:
+            return dict(json.loads(text))
+        is_json = response.response.content_type == "application/json"
+        otherwise = UnavailableError if response.status >= 500 else FailedPreconditionError
+        message = json.loads(text).get("message", text) if is_json else text.strip()
+        raise _ERRORS.get(response.status, otherwise)(message)

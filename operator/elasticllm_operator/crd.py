@@ -1,0 +1,293 @@
+"""The definition of the ElasticLLM resource. `hack/generate.py` writes the chart's copy."""
+
+from dataclasses import Field, fields
+from typing import Any, get_args
+
+from elasticllm.core.checks import INT32_MAX
+from elasticllm.core.options import EngineOptions
+from elasticllm.core.sizes import SIZE_PATTERN
+from elasticllm.core.spec import Autoscaling, Spec
+from elasticllm_operator.resource import GROUP, KIND, PLURAL, VERSION, Json, camel_case
+
+MAX_COUNT = 1024
+QUANTITY_PATTERN = r"^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$"
+_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
+
+
+def _field(kind: type, text: str, **keywords: object) -> Json:
+    return {"description": text, "type": _TYPES[kind], **keywords}
+
+
+def _text(text: str, **keywords: object) -> Json:
+    return _field(str, text, minLength=1, **keywords)
+
+
+def _count(text: str, minimum: int, **keywords: object) -> Json:
+    return _field(int, text, minimum=minimum, maximum=MAX_COUNT, **keywords)
+
+
+def _object(text: str, properties: Json, rules: Json | None = None, **keywords: object) -> Json:
+    """`rules` maps a CEL expression to the message for when it is false."""
+    schema = {"description": text, "type": "object", **keywords, "properties": properties}
+    if rules:
+        checks = [{"rule": rule, "message": message} for rule, message in rules.items()]
+        schema["x-kubernetes-validations"] = checks
+    return schema
+
+
+def _list(text: str, items: Json, **keywords: object) -> Json:
+    return {"description": text, "type": "array", **keywords, "items": items}
+
+
+def _free_object(text: str) -> Json:
+    return {"description": text, "type": "object", "x-kubernetes-preserve-unknown-fields": True}
+
+
+def _range(text: str, minimum: int, min_text: str, max_text: str) -> Json:
+    return _object(
+        text,
+        {"min": _count(min_text, minimum, default=1), "max": _count(max_text, 1)},
+        {"!has(self.max) || self.min <= self.max": "min must not be above max"},
+        default={},
+    )
+
+
+def _secret_key(text: str, default_key: str) -> Json:
+    properties = {
+        "name": _text("A Secret in the resource's namespace."),
+        "key": _text("The key within it.", default=default_key),
+    }
+    return _object(text, properties, required=["name"])
+
+
+def _engine_option(option: Field[Any]) -> Json:
+    """The engine applies its own defaults, so that a stored resource never holds a stale one."""
+    kind: Any = (*get_args(option.type), option.type)[0]
+    text = option.metadata["help"]
+    if option.default is not None:
+        text += f" Default: {str(option.default).lower()}."
+    if choices := option.metadata["choices"]:
+        return _field(kind, text, enum=list(choices))
+    if option.name == "worker_memory":
+        return _field(kind, text, pattern=SIZE_PATTERN)
+    limits: dict[type, Json] = {
+        int: {"minimum": 1, "maximum": INT32_MAX},
+        float: {"minimum": 0, "exclusiveMinimum": True, "maximum": 1},
+        str: {"minLength": 1},
+    }
+    return _field(kind, text, **limits.get(kind, {}))
+
+
+def _autoscaling() -> Json:
+    texts = {
+        "enabled": "Whether the shape follows the load.",
+        "widen_above": "Grow when the cache usage, from 0 to 1, stays above this.",
+        "widen_after_s": "How long the usage must stay high.",
+        "narrow_below": "Shrink when the usage of the smaller shape would stay below this.",
+        "narrow_after_s": "How long the usage must stay low.",
+    }
+    properties = {}
+    for option in fields(Autoscaling):
+        limits = {} if option.type is bool else {"minimum": 0}
+        if option.type is float and not option.name.endswith("_s"):
+            limits["maximum"] = 1
+        properties[camel_case(option.name)] = _field(
+            type(option.default), texts[option.name], default=option.default, **limits
+        )
+    rules = {"self.narrowBelow < self.widenAbove": "narrowBelow must be below widenAbove"}
+    return _object("When the shape changes.", properties, rules, default={})
+
+
+def _component(name: str, properties: Json) -> Json:
+    amounts = {
+        "type": "object",
+        "additionalProperties": {
+            "anyOf": [{"type": "integer"}, {"type": "string"}],
+            "pattern": QUANTITY_PATTERN,
+            "x-kubernetes-int-or-string": True,
+        },
+    }
+    resources = {
+        "requests": {"description": "Amounts by resource name, to reserve.", **amounts},
+        "limits": {"description": "Amounts by resource name, not to exceed.", **amounts},
+    }
+    shared = {
+        "image": _text("The image, if not the one that the operator was installed with."),
+        "resources": _object("For the whole pod. They replace the defaults one by one.", resources),
+        "podTemplate": _free_object(
+            f"A pod template (metadata and spec) to merge into ours, whose container is `{name}`."
+        ),
+    }
+    return _object(f"The {name} pods.", properties | shared, default={})
+
+
+def _spec() -> Json:
+    engine = {camel_case(option.name): _engine_option(option) for option in fields(EngineOptions)}
+    del engine["model"]
+    properties = {
+        "model": _text("A Hugging Face Hub name, or a folder under /models (see modelVolume)."),
+        "servedModelName": _text("The model's name in the HTTP API, if not `model`."),
+        "modelVolume": _free_object(
+            "A volume source, such as persistentVolumeClaim or hostPath, that workers mount "
+            "read-only at /models."
+        ),
+        "cacheVolume": _free_object("A volume source for hub downloads, if not an emptyDir."),
+        "hubTokenSecret": _secret_key("The Hugging Face token, for a gated model.", "token"),
+        "tensorParallel": _range(
+            "The width of each group: how many workers share one copy of the model.",
+            1,
+            "The smallest width. A model that needs more workers gets them, up to max.",
+            "The largest width, at most the model's KV heads. Unset, it is min.",
+        ),
+        "replicas": _range(
+            "How many groups serve.",
+            0,
+            "The fewest groups. With 0, an idle model has no workers and a request starts them.",
+            "The most groups. Unset, it is min, or 1 if that is 0.",
+        ),
+        "maxWorkers": _count("The most workers in all groups together.", 1),
+        "workers": _count(
+            "A fixed total of workers in groups, of which the operator picks only the shape. "
+            "`kubectl scale` and an HPA set this.",
+            0,
+        ),
+        "spares": _count("Started workers to keep ready, outside any group.", 0, default=0),
+        "autoscaling": _autoscaling(),
+        "rolloutStrategy": _field(
+            str,
+            "When a rollout finds no room for a new group: Wait leaves the old one serving, and "
+            "ReplaceInPlace stops an old one first.",
+            enum=["Wait", "ReplaceInPlace"],
+            default="Wait",
+        ),
+        "scheduleTimeoutSeconds": _field(
+            float,
+            "After this long, a group that is only partly scheduled gives its GPUs back.",
+            minimum=1,
+            default=int(Spec.schedule_timeout_s),
+        ),
+        "paused": _field(bool, "Go on serving and reporting, but change nothing.", default=False),
+        "engine": _object("The engine's options. A change is a rollout.", engine, default={}),
+        "worker": _component(
+            "worker",
+            {"gpusPerPod": _count("Workers in a pod, one for each GPU.", 1, default=1)},
+        ),
+        "gateway": _component(
+            "gateway",
+            {
+                "replicas": _count("How many gateway pods run.", 1, default=2),
+                "apiKeySecret": _secret_key("The API key that clients must send.", "apiKey"),
+                "extraArgs": _list("More flags for `elasticllm gateway`.", {"type": "string"}),
+            },
+        ),
+    }
+    rules = {
+        "!has(self.maxWorkers) || self.maxWorkers >= self.tensorParallel.min * "
+        "(self.replicas.min > 0 ? self.replicas.min : 1)": (
+            "maxWorkers must be at least tensorParallel.min times replicas.min"
+        ),
+        "!has(self.maxWorkers) || !has(self.workers) || self.workers <= self.maxWorkers": (
+            "workers must not be above maxWorkers"
+        ),
+    }
+    return _object("What to serve, and within which limits.", properties, rules, required=["model"])
+
+
+def _status() -> Json:
+    condition = {
+        "type": _field(str, "Ready, Progressing or Degraded."),
+        "status": _field(str, "Whether it holds.", enum=["True", "False", "Unknown"]),
+        "reason": _field(str, "The cause, as a key of the troubleshooting table."),
+        "message": _field(str, "The cause in plain words."),
+        "observedGeneration": _field(int, "The generation that this describes."),
+        "lastTransitionTime": _field(str, "When `status` last changed.", format="date-time"),
+    }
+    worker = {
+        "pod": _field(str, "The pod's name."),
+        "node": _field(str, "The pod's node."),
+        "address": _field(str, "HOST:PORT of its gRPC service."),
+        "shards": _list("The shards that it holds.", {"type": "integer"}),
+    }
+    group = {
+        "name": _field(str, "The group's name, which outlasts reshapes."),
+        "epoch": _field(int, "The number of its layout."),
+        "cacheTokens": _field(int, "The size of its KV cache."),
+        "workers": _list("The leader first.", _object("A worker.", worker)),
+    }
+    reshape = {
+        "from": _field(int, "The width before."),
+        "to": _field(int, "The width after."),
+        "reason": _field(str, "Why it was done."),
+        "pauseSeconds": _field(float, "How long no token was made."),
+        "durationSeconds": _field(float, "How long all of it took."),
+        "bytesMoved": _field(int, "Weights and KV cache that changed workers."),
+        "time": _field(str, "When it ended.", format="date-time"),
+    }
+    properties = {
+        "observedGeneration": _field(int, "The generation that this describes."),
+        "conditions": _list(
+            "Ready, Progressing and Degraded.",
+            _object("A standard condition.", condition, required=["type", "status"]),
+            **{"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
+        ),
+        "summary": _field(str, "The reason of the condition that matters most now."),
+        "url": _field(str, "Where the model serves, within the cluster."),
+        "model": _field(str, "The model that the workers have loaded."),
+        "revision": _field(str, "Its hub commit, which later workers load too."),
+        "template": _field(str, "The digest of the pod and the options that it was loaded with."),
+        "shape": _list("The width of each group.", {"type": "integer"}),
+        "groups": _list("The groups that serve.", _object("A group.", group)),
+        "workers": _field(int, "Workers in groups."),
+        "spares": _field(int, "Started workers in no group."),
+        "cacheUsagePercent": _field(int, "The share of the KV cache that live requests hold."),
+        "lastReshape": _object("The latest change of a group's layout.", reshape),
+        "selector": _field(str, "Selects the worker pods, for an HPA."),
+    }
+    return _object("What is being served.", properties)
+
+
+def definition() -> Json:
+    ready = '.status.conditions[?(@.type=="Ready")].status'
+    columns = [
+        {"name": "Ready", "type": "string", "jsonPath": ready},
+        {"name": "Status", "type": "string", "jsonPath": ".status.summary"},
+        {"name": "Shape", "type": "string", "jsonPath": ".status.shape"},
+        {"name": "Cache%", "type": "integer", "jsonPath": ".status.cacheUsagePercent"},
+        {"name": "Model", "type": "string", "jsonPath": ".spec.model"},
+        {"name": "URL", "type": "string", "jsonPath": ".status.url", "priority": 1},
+        {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+    ]
+    scale = {
+        "specReplicasPath": ".spec.workers",
+        "statusReplicasPath": ".status.workers",
+        "labelSelectorPath": ".status.selector",
+    }
+    schema = _object(
+        "A language model behind an OpenAI API, whose workers change while it serves.",
+        {"spec": _spec(), "status": _status()},
+        required=["spec"],
+    )
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {
+            "name": f"{PLURAL}.{GROUP}",
+            # Removing the definition would delete every model with it.
+            "annotations": {"helm.sh/resource-policy": "keep"},
+        },
+        "spec": {
+            "group": GROUP,
+            "scope": "Namespaced",
+            "names": {"kind": KIND, "plural": PLURAL, "shortNames": ["ellm"]},
+            "versions": [
+                {
+                    "name": VERSION,
+                    "served": True,
+                    "storage": True,
+                    "subresources": {"status": {}, "scale": scale},
+                    "additionalPrinterColumns": columns,
+                    "schema": {"openAPIV3Schema": schema},
+                }
+            ],
+        },
+    }

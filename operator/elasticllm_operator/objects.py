@@ -1,0 +1,87 @@
+"""The objects that stand around a resource's workers."""
+
+from elasticllm.rpc.channel import WORKER_PORT
+from elasticllm_operator.api import new_object
+from elasticllm_operator.pods import (
+    GATEWAY_PORT,
+    TOKEN_KEY,
+    TOKEN_SUFFIX,
+    WORKERS_SUFFIX,
+    Installation,
+    gateway_template,
+)
+from elasticllm_operator.resource import COMPONENT_LABEL, NAME_LABEL, Json, Resource
+
+GATEWAY_SUFFIX = "-gateway"
+
+
+def token_secret(resource: Resource, token: str) -> Json:
+    metadata = resource.child_metadata(TOKEN_SUFFIX, "worker")
+    return new_object("Secret", metadata, immutable=True, stringData={TOKEN_KEY: token})
+
+
+def standing_objects(resource: Resource, installation: Installation, token: str) -> list[Json]:
+    return [
+        _worker_network_policy(resource, installation),
+        _worker_service(resource),
+        _gateway_service(resource),
+        _gateway_budget(resource),
+        _gateway_deployment(resource, installation, token),
+    ]
+
+
+def _worker_network_policy(resource: Resource, installation: Installation) -> Json:
+    """Collectives use any port and check no token, so only the resource's own pods may connect."""
+    operator_namespace = {"kubernetes.io/metadata.name": installation.operator_namespace}
+    peers = [
+        {"podSelector": {"matchLabels": {NAME_LABEL: resource.child_name()}}},
+        {
+            "namespaceSelector": {"matchLabels": operator_namespace},
+            "podSelector": {"matchLabels": {COMPONENT_LABEL: "operator"}},
+        },
+    ]
+    spec = {
+        "podSelector": {"matchLabels": resource.selector("worker")},
+        "policyTypes": ["Ingress"],
+        "ingress": [{"from": peers}],
+    }
+    return new_object("NetworkPolicy", resource.child_metadata(WORKERS_SUFFIX, "worker"), spec=spec)
+
+
+def _worker_service(resource: Resource) -> Json:
+    spec = {
+        "clusterIP": "None",
+        "publishNotReadyAddresses": True,  # a worker whose pod was deleted may still lead a group
+        "selector": resource.selector("worker"),
+        "ports": [{"name": "grpc", "port": WORKER_PORT}],
+    }
+    return new_object("Service", resource.child_metadata(WORKERS_SUFFIX, "worker"), spec=spec)
+
+
+def _gateway_service(resource: Resource) -> Json:
+    spec = {
+        "selector": resource.selector("gateway"),
+        "ports": [{"name": "http", "port": GATEWAY_PORT, "targetPort": "http"}],
+    }
+    return new_object("Service", resource.child_metadata("", "gateway"), spec=spec)
+
+
+def _gateway_budget(resource: Resource) -> Json:
+    spec = {
+        "selector": {"matchLabels": resource.selector("gateway")},
+        "maxUnavailable": 1,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",  # a model that cannot start blocks no drain
+    }
+    metadata = resource.child_metadata(GATEWAY_SUFFIX, "gateway")
+    return new_object("PodDisruptionBudget", metadata, spec=spec)
+
+
+def _gateway_deployment(resource: Resource, installation: Installation, token: str) -> Json:
+    spec = {
+        "replicas": resource.spec["gateway"]["replicas"],
+        "selector": {"matchLabels": resource.selector("gateway")},
+        "strategy": {"rollingUpdate": {"maxUnavailable": 0, "maxSurge": 1}},
+        "revisionHistoryLimit": 1,
+        "template": gateway_template(resource, installation, token),
+    }
+    return new_object("Deployment", resource.child_metadata(GATEWAY_SUFFIX, "gateway"), spec=spec)

@@ -1,0 +1,201 @@
+"""The pod templates of workers and gateways."""
+
+from dataclasses import dataclass
+
+from elasticllm.core.errors import InvalidArgumentError
+from elasticllm.core.sizes import parse_size
+from elasticllm.rpc.channel import TOKEN_VARIABLE, WORKER_PORT
+from elasticllm_operator.merge import merge
+from elasticllm_operator.resource import Json, Resource, digest
+
+GATEWAY_PORT = 8000
+GPU = "nvidia.com/gpu"
+HOSTNAME_LABEL = "kubernetes.io/hostname"
+ZONE_LABEL = "topology.kubernetes.io/zone"
+TOKEN_SUFFIX, TOKEN_KEY = "-token", "token"
+WORKERS_SUFFIX = "-workers"
+
+NEW_NODE_S = 1800  # enough to add a node, pull the image and fill a worker
+IMAGE_GROUP_ID = 65532
+RUNTIME_BYTES = 512 << 20  # PyTorch itself, outside a CPU worker's budget
+
+
+@dataclass(frozen=True, kw_only=True)
+class Installation:
+    """What the chart tells the operator."""
+
+    worker_image: str
+    gateway_image: str
+    image_pull_secrets: tuple[str, ...] = ()
+    operator_namespace: str
+
+
+def worker_template(resource: Resource, installation: Installation) -> Json:
+    spec, count = resource.spec, resource.workers_per_pod
+    on_gpu = spec["engine"].get("device") != "cpu"
+    container: Json = {
+        "image": installation.worker_image,
+        "args": ["worker", "--host", "::", "--processes", str(count)],
+        "env": [
+            {"name": "HF_HOME", "value": "/cache"},
+            *_secret_env("HF_TOKEN", spec.get("hubTokenSecret")),
+        ],
+        "ports": [{"containerPort": WORKER_PORT + index} for index in range(count)],
+        "resources": _worker_resources(resource, on_gpu),
+        # A worker listens before it has a model, so no probe ever waits for a load. There is no
+        # liveness probe: the controller replaces a worker that stops answering.
+        "startupProbe": {
+            "grpc": {"port": WORKER_PORT + count - 1},
+            "periodSeconds": 1,
+            "timeoutSeconds": 5,
+            "failureThreshold": 600,
+        },
+        "volumeMounts": [
+            {"name": "cache", "mountPath": "/cache"},
+            {"name": "shm", "mountPath": "/dev/shm"},  # NCCL needs more than the default 64 MB
+        ],
+    }
+    pod: Json = {
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": NEW_NODE_S,
+        "volumes": [
+            {"name": "cache", **spec.get("cacheVolume", {"emptyDir": {}})},
+            {"name": "shm", "emptyDir": {"medium": "Memory"}},
+        ],
+    }
+    if "cacheVolume" in spec:
+        pod["securityContext"] = {
+            "fsGroup": IMAGE_GROUP_ID,
+            "fsGroupChangePolicy": "OnRootMismatch",
+        }
+    if "modelVolume" in spec:
+        pod["volumes"].append({"name": "models", **spec["modelVolume"]})
+        mount = {"name": "models", "mountPath": "/models", "readOnly": True}
+        container["volumeMounts"].append(mount)
+    if on_gpu:
+        pod["tolerations"] = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]
+    template = _template(resource, installation, "worker", pod, container)
+    if template["spec"].get("nodeName") or template["spec"]["restartPolicy"] != "Never":
+        raise InvalidArgumentError(
+            "worker.podTemplate must not set restartPolicy or nodeName, because the operator "
+            "replaces and moves workers itself; choose nodes with nodeSelector"
+        )
+    return template
+
+
+def gateway_template(resource: Resource, installation: Installation, token: str) -> Json:
+    spec = resource.spec
+    workers = f"{resource.child_name(WORKERS_SUFFIX)}.{resource.namespace}.svc"
+    # Otherwise the gateway asks the workers, and so keeps the old name until a rollout is over.
+    name = spec.get("servedModelName", spec["model"] if resource.scales_to_zero else None)
+    container = {
+        "image": installation.gateway_image,
+        "args": [
+            *("gateway", "--host", "::", "--port", str(GATEWAY_PORT), "--workers", workers),
+            *("--workers-per-pod", str(resource.workers_per_pod)),
+            *(["--served-model-name", name] if name else []),
+            *(
+                ["--hold-requests", "--wait-timeout", str(NEW_NODE_S)]
+                if resource.scales_to_zero
+                else []
+            ),
+            *spec["gateway"].get("extraArgs", ()),
+        ],
+        "env": _secret_env("ELASTICLLM_API_KEY", spec["gateway"].get("apiKeySecret")),
+        "ports": [{"name": "http", "containerPort": GATEWAY_PORT}],
+        "resources": _resources({"cpu": "100m", "memory": "256Mi"}, spec["gateway"]),
+        "startupProbe": _http_probe("/health/live", period_s=2, failures=150),
+        "livenessProbe": _http_probe("/health/live", period_s=10, failures=6),
+        "readinessProbe": _http_probe("/health", period_s=2, failures=5),
+        # Connections still arrive until every node has dropped this pod from the Service.
+        "lifecycle": {"preStop": {"exec": {"command": ["sleep", "5"]}}},
+    }
+    pod = {
+        "terminationGracePeriodSeconds": 630,  # it gives its streams ten minutes
+        "topologySpreadConstraints": [
+            {
+                "maxSkew": 1,
+                "topologyKey": HOSTNAME_LABEL,
+                "whenUnsatisfiable": "ScheduleAnyway",
+                "labelSelector": {"matchLabels": resource.selector("gateway")},
+                "matchLabelKeys": ["pod-template-hash"],
+            }
+        ],
+    }
+    template = _template(resource, installation, "gateway", pod, container)
+    # The token is read at start, so a new one needs new pods.
+    template["metadata"]["annotations"]["elasticllm.io/token-digest"] = digest(token)
+    return template
+
+
+def _template(
+    resource: Resource, installation: Installation, component: str, pod: Json, container: Json
+) -> Json:
+    """Complete what is special to a component with what both share, then with the user's own."""
+    section = resource.spec[component]
+    token = {"name": resource.child_name(TOKEN_SUFFIX), "key": TOKEN_KEY}
+    shared_container = {
+        "name": component,
+        "env": [
+            *_secret_env(TOKEN_VARIABLE, token),
+            {"name": "HOME", "value": "/tmp"},
+            {"name": "USER", "value": "elasticllm"},  # the user id may have no passwd entry
+        ],
+        "volumeMounts": [{"name": "tmp", "mountPath": "/tmp"}],
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    container = merge(shared_container, container)
+    container["image"] = section.get("image", container["image"])
+    shared_pod = {
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,  # a Service named elasticllm would set ELASTICLLM_* variables
+        "shareProcessNamespace": True,  # as process 1, we would miss a SIGTERM during start-up
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        "imagePullSecrets": [{"name": name} for name in installation.image_pull_secrets],
+        "containers": [container],
+        "volumes": [{"name": "tmp", "emptyDir": {}}],
+    }
+    ours = {
+        "metadata": {"annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}},
+        "spec": merge(shared_pod, pod),
+    }
+    theirs = section.get("podTemplate", {})
+    if not all(key in ours and isinstance(part, dict) for key, part in theirs.items()):
+        raise InvalidArgumentError(f"{component}.podTemplate takes two objects: metadata and spec")
+    return dict(merge(merge(ours, theirs), {"metadata": {"labels": resource.labels(component)}}))
+
+
+def _worker_resources(resource: Resource, on_gpu: bool) -> Json:
+    section, count = resource.spec["worker"], resource.workers_per_pod
+    if on_gpu:
+        requests = {"cpu": str(2 * count), "memory": f"{8 * count}Gi"}
+        return dict(merge(_resources(requests, section), {"limits": {GPU: str(count)}}))
+    budget = parse_size("workerMemory", resource.engine_options().worker_memory or "1Gi")
+    memory = count * (budget + RUNTIME_BYTES) >> 20
+    return _resources({"cpu": f"{250 * count}m", "memory": f"{memory}Mi"}, section)
+
+
+def _resources(default_requests: Json, section: Json) -> Json:
+    """A default gives way to a limit too, which may be lower and then serves as the request."""
+    given = section.get("resources", {})
+    limits = given.get("limits", {})
+    requests = {name: amount for name, amount in default_requests.items() if name not in limits}
+    return dict(merge({"requests": requests}, given))
+
+
+def _secret_env(name: str, secret_key: Json | None) -> list[Json]:
+    return [{"name": name, "valueFrom": {"secretKeyRef": secret_key}}] if secret_key else []
+
+
+def _http_probe(path: str, *, period_s: int, failures: int) -> Json:
+    return {
+        "httpGet": {"path": path, "port": "http"},
+        "periodSeconds": period_s,
+        "timeoutSeconds": 5,
+        "failureThreshold": failures,
+    }

@@ -1,0 +1,88 @@
+"""Writes a resource's status and events."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from elasticllm.core.errors import ElasticLLMError
+from elasticllm_operator.api import FIELD_MANAGER, Api, new_object
+from elasticllm_operator.resource import KIND, Json, Resource
+from elasticllm_operator.status import USAGE_FIELD, timestamp
+
+logger = logging.getLogger(__name__)
+
+USAGE_INTERVAL_S = 5.0  # under load it changes at every look
+RETRY_S = 5.0
+
+
+async def wait_at_most(event: asyncio.Event, seconds: float | None) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+
+
+class Reporter:
+    """`build` makes the status from the previous one. Only a different one is written."""
+
+    def __init__(
+        self, api: Api, resource: Resource, build: Callable[[Json], Awaitable[Json]]
+    ) -> None:
+        self._api = api
+        self._resource = resource
+        self._build = build
+        self.status: Json = resource.body.get("status", {})
+        self._written_at = 0.0
+        self._woken = asyncio.Event()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def add_event(self, reason: str, message: str, warning: bool) -> None:
+        resource, now = self._resource, timestamp(time.time())
+        level = logging.WARNING if warning else logging.INFO
+        logger.log(level, "%s: %s: %s", resource, reason, message)
+        event = new_object(
+            "Event",
+            {"generateName": f"{resource.child_name()}-", "namespace": resource.namespace},
+            involvedObject=resource.reference() | {"namespace": resource.namespace},
+            type="Warning" if warning else "Normal",
+            reason=reason,
+            message=message,
+            source={"component": FIELD_MANAGER},
+            firstTimestamp=now,
+            lastTimestamp=now,
+            count=1,
+        )
+        try:
+            await self._api.create(event)
+        except ElasticLLMError as error:
+            logger.warning("%s: cannot write the event: %s", resource, error)
+
+    async def run(self) -> None:
+        delay_s = None
+        while True:
+            await wait_at_most(self._woken, delay_s)
+            self._woken.clear()
+            try:
+                delay_s = await self._write_status()
+            except ElasticLLMError as error:
+                logger.warning("%s: cannot write the status: %s", self._resource, error)
+                await asyncio.sleep(RETRY_S)
+                self.wake()
+
+    async def _write_status(self) -> float | None:
+        """Return how long to wait, if there is a change that can wait."""
+        status = await self._build(self.status)
+        if status == self.status:
+            return None
+        early_s = self._written_at + USAGE_INTERVAL_S - time.monotonic()
+        if early_s > 0 and status == self.status | {USAGE_FIELD: status.get(USAGE_FIELD)}:
+            return early_s
+        metadata = {
+            key: self._resource.body["metadata"][key] for key in ("name", "namespace", "uid")
+        }
+        await self._api.apply(new_object(KIND, metadata, status=status), "status")
+        self.status, self._written_at = status, time.monotonic()
+        return None

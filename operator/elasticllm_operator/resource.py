@@ -1,0 +1,129 @@
+"""An ElasticLLM resource: what it asks of the controller, and the names of what it owns."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from elasticllm.core.options import EngineOptions
+from elasticllm.core.spec import Autoscaling, Spec
+
+Json = dict[str, Any]
+
+GROUP = "elasticllm.io"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "ElasticLLM"
+PLURAL = "elasticllms"
+
+NAME_LABEL = f"{GROUP}/name"
+COMPONENT_LABEL = "app.kubernetes.io/component"
+MAX_NAME_LENGTH = 63
+
+
+def camel_case(name: str) -> str:
+    """Spell a Python field as the resource does: `widen_after_s` is `widenAfterSeconds`."""
+    first, *rest = re.sub(r"_s$", "_seconds", name).split("_")
+    return first + "".join(word.capitalize() for word in rest)
+
+
+def _arguments(section: Json) -> Json:
+    """The reverse of `camel_case`, for every key."""
+    return {
+        re.sub(r"([A-Z])", r"_\1", re.sub(r"Seconds$", "S", key)).lower(): value
+        for key, value in section.items()
+    }
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
+
+
+@dataclass(frozen=True)
+class Resource:
+    """The API server has checked `body` and filled in the schema's defaults."""
+
+    body: Json
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def name(self) -> str:
+        return str(self.body["metadata"]["name"])
+
+    @property
+    def namespace(self) -> str:
+        return str(self.body["metadata"]["namespace"])
+
+    @property
+    def uid(self) -> str:
+        return str(self.body["metadata"]["uid"])
+
+    @property
+    def generation(self) -> int:
+        return int(self.body["metadata"]["generation"])
+
+    @property
+    def spec(self) -> Json:
+        return dict(self.body["spec"])
+
+    @property
+    def workers_per_pod(self) -> int:
+        return int(self.spec["worker"]["gpusPerPod"])
+
+    @property
+    def scales_to_zero(self) -> bool:
+        return bool(self.spec["replicas"]["min"] == 0)
+
+    def engine_options(self) -> EngineOptions:
+        return EngineOptions(model=self.spec["model"], **_arguments(self.spec["engine"]))
+
+    def controller_spec(self) -> Spec:
+        spec = self.spec
+        widths, replicas = spec["tensorParallel"], spec["replicas"]
+        return Spec(
+            engine=self.engine_options(),
+            min_width=widths["min"],
+            max_width=widths.get("max", widths["min"]),
+            min_replicas=replicas["min"],
+            max_replicas=replicas.get("max", max(1, replicas["min"])),
+            max_workers=spec.get("maxWorkers"),
+            workers=spec.get("workers"),
+            spares=spec["spares"],
+            autoscaling=Autoscaling(**_arguments(spec["autoscaling"])),
+            paused=spec["paused"],
+            replace_in_place=spec["rolloutStrategy"] == "ReplaceInPlace",
+            schedule_timeout_s=spec["scheduleTimeoutSeconds"],
+        )
+
+    def child_name(self, suffix: str = "") -> str:
+        """Return NAME + suffix, or a stand-in where that would not be a legal Service name."""
+        name = self.name + suffix
+        if len(name) <= MAX_NAME_LENGTH and re.fullmatch(r"[a-z][-a-z0-9]*", name):
+            return name
+        stem = re.sub(r"^(?=[0-9])", "llm-", self.name).replace(".", "-")
+        tail = f"-{digest(self.name)[:6]}{suffix}"
+        return stem[: MAX_NAME_LENGTH - len(tail)] + tail
+
+    def selector(self, component: str) -> dict[str, str]:
+        return {NAME_LABEL: self.child_name(), COMPONENT_LABEL: component}
+
+    def labels(self, component: str) -> dict[str, str]:
+        return self.selector(component) | {"app.kubernetes.io/name": "elasticllm"}
+
+    def reference(self) -> Json:
+        return {"apiVersion": API_VERSION, "kind": KIND, "name": self.name, "uid": self.uid}
+
+    def child_metadata(self, suffix: str, component: str) -> Json:
+        return {
+            "name": self.child_name(suffix),
+            "namespace": self.namespace,
+            "labels": self.labels(component),
+            "ownerReferences": [self.reference() | {"controller": True}],
+        }
+
+    def owns(self, child: Json) -> bool:
+        owners = child["metadata"].get("ownerReferences", ())
+        return any(owner["uid"] == self.uid for owner in owners)

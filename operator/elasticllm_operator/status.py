@@ -1,0 +1,145 @@
+"""Turns the controller's status into the resource's. Pure."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from elasticllm.core.fleet import FleetWorker
+from elasticllm.core.spec import Problem, Status
+from elasticllm.core.stats import ReshapeReport
+from elasticllm_operator import health
+from elasticllm_operator.objects import GATEWAY_SUFFIX
+from elasticllm_operator.pods import GATEWAY_PORT
+from elasticllm_operator.reasons import KubeReason
+from elasticllm_operator.resource import Json, Resource
+
+USAGE_FIELD = "cacheUsagePercent"
+_LASTING_FIELDS = ("model", "revision", "template", "lastReshape")
+
+
+def timestamp(unix_time: float) -> str:
+    return datetime.fromtimestamp(unix_time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def build_status(
+    resource: Resource,
+    observed: Status,
+    *,
+    workers: Sequence[FleetWorker],
+    gateways: Sequence[Json],
+    own_problem: Problem | None,
+    previous: Json,
+    now: float,
+) -> Json:
+    """`own_problem` is the operator's. What no worker remembers is kept from `previous`."""
+    shape = [len(group.layout.members) for group in observed.groups]
+    used = sum(group.stats.kv_blocks_used for group in observed.groups)
+    total = sum(group.stats.kv_blocks_total for group in observed.groups)
+    conditions = _conditions(resource, observed, gateways, own_problem)
+    status = {key: previous[key] for key in _LASTING_FIELDS if key in previous}
+    status |= {
+        "observedGeneration": resource.generation,
+        "conditions": [_dated(each, resource, previous, now) for each in conditions],
+        "summary": next(
+            (each for each in reversed(conditions) if each["status"] == "True"), conditions[0]
+        )["reason"],
+        "url": f"http://{resource.child_name()}.{resource.namespace}.svc:{GATEWAY_PORT}",
+        "shape": shape,
+        "groups": _groups(observed, workers),
+        "workers": sum(shape),
+        "spares": observed.spares,
+        USAGE_FIELD: round(100 * used / max(1, total)),
+        "selector": ",".join(map("=".join, resource.selector("worker").items())),
+    }
+    templates = {worker.template for worker in workers}
+    if (model := observed.model) and shape and not observed.progressing and len(templates) == 1:
+        status |= {"model": model.name, "revision": model.revision, "template": templates.pop()}
+    if observed.last_reshape:
+        status["lastReshape"] = _reshape(observed.last_reshape)
+    return status
+
+
+def with_problem(resource: Resource, problem: Problem | None, previous: Json, now: float) -> Json:
+    """For when the workers have not been asked yet: leave all else as it was."""
+    if problem is None:
+        return previous
+    others = [each for each in previous["conditions"] if each["type"] != "Degraded"]
+    degraded = _dated(_condition("Degraded", True, problem), resource, previous, now)
+    return previous | {"conditions": [*others, degraded], "summary": problem.reason}
+
+
+def _conditions(
+    resource: Resource, observed: Status, gateways: Sequence[Json], own_problem: Problem | None
+) -> list[Json]:
+    """Ready, Progressing and Degraded, in that order."""
+    has_gateway = any(map(health.is_ready, gateways))
+    gateway_problem = next(filter(None, map(health.problem, gateways)), None)
+    degraded = own_problem or observed.degraded or gateway_problem
+    progressing = observed.progressing
+    if not (observed.groups or resource.scales_to_zero):
+        cause = degraded or progressing or KubeReason.NO_GROUP.because("no group serves")
+        ready = _condition("Ready", False, cause)
+    elif not has_gateway:
+        deployment = resource.child_name(GATEWAY_SUFFIX)
+        message = f"no gateway pod is ready (kubectl describe deployment {deployment})"
+        cause = own_problem or gateway_problem or KubeReason.NO_GATEWAY.because(message)
+        ready = _condition("Ready", False, cause)
+    elif observed.groups:
+        ready = _condition("Ready", True, KubeReason.SERVING.because("requests are served"))
+    elif degraded:
+        ready = _condition("Ready", False, degraded)
+    else:
+        message = "the gateway holds a request until workers are up"
+        ready = _condition("Ready", True, KubeReason.SCALED_TO_ZERO.because(message))
+    settled = (KubeReason.PAUSED if resource.spec["paused"] else KubeReason.SETTLED).because("")
+    healthy = KubeReason.HEALTHY.because("")
+    return [
+        ready,
+        _condition("Progressing", progressing is not None, progressing or settled),
+        _condition("Degraded", degraded is not None, degraded or healthy),
+    ]
+
+
+def _condition(kind: str, holds: bool, cause: Problem) -> Json:
+    return {"type": kind, "status": str(holds), "reason": cause.reason, "message": cause.message}
+
+
+def _dated(condition: Json, resource: Resource, previous: Json, now: float) -> Json:
+    since = next(
+        (
+            old["lastTransitionTime"]
+            for old in previous.get("conditions", ())
+            if (old["type"], old["status"]) == (condition["type"], condition["status"])
+        ),
+        timestamp(now),
+    )
+    return condition | {"observedGeneration": resource.generation, "lastTransitionTime": since}
+
+
+def _groups(observed: Status, workers: Sequence[FleetWorker]) -> list[Json]:
+    places = {worker.address: {"pod": worker.unit, "node": worker.node} for worker in workers}
+    block_size = observed.model.block_size if observed.model else 0
+    return [
+        {
+            "name": group.layout.group,
+            "epoch": group.layout.epoch,
+            "cacheTokens": group.stats.kv_blocks_total * block_size,
+            "workers": [
+                {"address": member.address, "shards": list(member.shards)}
+                | places.get(member.address, {})
+                for member in group.layout.members
+            ],
+        }
+        for group in observed.groups
+    ]
+
+
+def _reshape(report: ReshapeReport) -> Json:
+    return {
+        "from": report.from_width,
+        "to": report.to_width,
+        "reason": report.reason,
+        "pauseSeconds": round(report.pause_s, 4),
+        "durationSeconds": round(report.duration_s, 2),
+        "bytesMoved": report.bytes_moved,
+        "time": timestamp(report.finished_at),
+    }

@@ -1,0 +1,202 @@
+"""The client's front: prompts in, generations out."""
+
+import asyncio
+import copy
+import logging
+import random
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from elasticllm.client.directory import AddressSource, Directory
+from elasticllm.client.generation import Generation, Job
+from elasticllm.client.groups import Group
+from elasticllm.client.model import Model
+from elasticllm.client.prompts import Prompt
+from elasticllm.client.router import Router
+from elasticllm.client.sample import Sample
+from elasticllm.client.status import describe
+from elasticllm.client.tokenizer import fetch_tokenizer
+from elasticllm.core.checks import refuse
+from elasticllm.core.errors import (
+    ElasticLLMError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    UnavailableError,
+)
+from elasticllm.core.request import Request, SamplingParams
+from elasticllm.rpc.connection import WorkerConnection
+
+WAIT_S = 300.0
+_TOKENIZER_RETRY_S = 2.0
+
+log = logging.getLogger(__name__)
+
+
+class Client:
+    """Belongs to the event loop that calls `start`. A request waits `wait_s` for a group."""
+
+    def __init__(
+        self,
+        addresses: AddressSource,
+        token: str,
+        *,
+        wait_s: float = WAIT_S,
+        skip_tokenizer_init: bool = False,
+        trust_remote_code: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        self.model: Model | None = None  # the one that new prompts are tokenized for
+        self._models: dict[str, Model] = {}
+        self.directory = Directory(addresses, token, self._on_change)
+        self.router = Router(self.directory, self._models, token, wait_s)
+        self._token = token
+        self._wait_s = wait_s
+        self._skip_tokenizer_init = skip_tokenizer_init
+        self._trust_remote_code = trust_remote_code
+        self._seeds = random.Random(seed)
+        self._loading: dict[str, asyncio.Task[None]] = {}
+        self._model_waiters: set[asyncio.Future[Model]] = set()
+        self._served_at = -float("inf")
+        self._closed = False
+
+    @property
+    def held(self) -> int:
+        """Requests that wait for a group."""
+        return len(self._model_waiters) + len(self.router.held)
+
+    @property
+    def ready(self) -> bool:
+        """Whether a group serves, or did so lately that requests still wait for its return."""
+        return self._serving or time.monotonic() < self._served_at + self._wait_s
+
+    @property
+    def _serving(self) -> bool:
+        return any(group.model.model_id in self._models for group in self.directory.groups)
+
+    async def start(self) -> None:
+        self.directory.start()
+
+    async def close(self) -> None:
+        self._closed = True
+        self._fail_waiters(_closed_error())
+        await self.router.close(_closed_error())
+        await self.directory.close()
+        loading = list(self._loading.values())
+        for task in loading:
+            task.cancel()
+        await asyncio.gather(*loading, return_exceptions=True)
+
+    async def status(self) -> dict[str, Any]:
+        self.check_open()
+        await self.directory.refresh()
+        return describe(self.directory)
+
+    async def wait_for_model(self) -> Model:
+        """Return the model once a group serves it, as the next one may have other limits."""
+        self.check_open()
+        if self.model and self._serving:
+            return self.model
+        waiter: asyncio.Future[Model] = asyncio.get_running_loop().create_future()
+        self._model_waiters.add(waiter)
+        self.directory.hurry()
+        try:
+            return await asyncio.wait_for(waiter, self._wait_s)
+        except TimeoutError:
+            raise self.router.no_group_error() from None
+        finally:
+            self._model_waiters.discard(waiter)
+
+    async def prepare(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        request_id: str,
+        *,
+        add_special_tokens: bool | None = None,
+    ) -> Job:
+        """Tokenize and check a prompt. Nothing is sent yet."""
+        arrived_at = time.monotonic()
+        if not isinstance(params, SamplingParams):
+            refuse("sampling_params", "an elasticllm.SamplingParams", params)
+        params.check()
+        if params.stop_strings and not params.detokenize:
+            raise InvalidArgumentError("stop strings need detokenize=True", param="stop")
+        model = await self.wait_for_model()
+        if params.stop_strings:
+            model.require_tokenizer("stop")
+        text, token_ids = await model.tokenize(prompt, add_special_tokens=add_special_tokens)
+        seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
+        unique = uuid.uuid4().hex[:16]  # callers choose their ids, and leaders are shared
+        samples = []
+        for index in range(params.n):
+            own = copy.copy(params)
+            own.n, own.seed = 1, (seed + index) % 2**63
+            request = Request(
+                request_id=f"{unique}-{index}", prompt_token_ids=token_ids, params=own
+            )
+            if index == 0:
+                model.check(request)
+            samples.append(Sample(request, model, index, arrived_at))
+        return Job(request_id=request_id, prompt=text, prompt_token_ids=token_ids, samples=samples)
+
+    def run(self, jobs: Sequence[Job], *, stream: bool) -> Generation:
+        self.check_open()
+        generation = Generation(jobs, stream=stream)
+        self.router.submit(generation.samples)
+        return generation
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise _closed_error()
+
+    def _on_change(self) -> None:
+        if self._closed:
+            return
+        by_model: dict[str, list[Group]] = {}
+        for group in sorted(self.directory.groups, key=lambda group: -group.layout.epoch):
+            by_model.setdefault(group.model.model_id, []).append(group)
+        for model_id, groups in by_model.items():
+            if model := self._models.get(model_id):
+                model.info = groups[0].model  # max_model_len can change under one id
+                model.cache_tokens = max(group.model.cache_tokens(group.stats) for group in groups)
+            elif model_id not in self._loading:
+                self._loading[model_id] = asyncio.create_task(self._load(groups[0]))
+        if serving := [self._models[model_id] for model_id in by_model if model_id in self._models]:
+            # In a rollout the new model has the latest epoch, and the old one is left to run dry.
+            self.model, self._served_at = serving[0], time.monotonic()
+            for waiter in self._model_waiters:
+                if not waiter.done():
+                    waiter.set_result(self.model)
+        elif self._model_waiters:
+            self.directory.hurry()
+        self.router.review()
+
+    async def _load(self, group: Group) -> None:
+        info, tokenizer = group.model, None
+        connection = WorkerConnection(group.layout.leader.address, self._token)
+        try:
+            if not self._skip_tokenizer_init:
+                tokenizer = await fetch_tokenizer(
+                    connection, trust_remote_code=self._trust_remote_code
+                )
+            self._models[info.model_id] = Model(info=info, tokenizer=tokenizer)
+            self._on_change()
+        except ElasticLLMError as error:
+            if isinstance(error, UnavailableError) or not self._fail_waiters(error):
+                log.warning("cannot load the tokenizer: %s", error)
+            await asyncio.sleep(_TOKENIZER_RETRY_S)
+        finally:
+            del self._loading[info.model_id]
+            await connection.close()
+
+    def _fail_waiters(self, error: ElasticLLMError) -> bool:
+        waiters = [waiter for waiter in self._model_waiters if not waiter.done()]
+        for waiter in waiters:
+            waiter.set_exception(error)
+        return bool(waiters)
+
+
+def _closed_error() -> ElasticLLMError:
+    return FailedPreconditionError("the model was closed: start another to generate again")

@@ -1,0 +1,110 @@
+"""The one Generate stream to a leader, which carries all of this client's samples there."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import grpc
+
+from elasticllm.client.sample import Sample
+from elasticllm.core.errors import DataLossError, UnavailableError, error_for
+from elasticllm.rpc.channel import translated
+from elasticllm.rpc.codec import encode
+from elasticllm.rpc.connection import WorkerConnection
+from elasticllm_proto.v1 import worker_pb2 as pb
+
+_TOKENS_A_MESSAGE = 32768  # so that the engine starts on a large batch before all of it is sent
+
+GapListener = Callable[[float], None]
+
+
+class LeaderStream:
+    def __init__(
+        self, address: str, token: str, model_id: str, on_token_gap: GapListener | None
+    ) -> None:
+        self.address = address
+        self.model_id = model_id
+        self.samples: dict[str, Sample] = {}
+        self._connection = WorkerConnection(address, token)
+        self._on_token_gap = on_token_gap
+        self._unsent: dict[str, Sample] = {}
+        self._aborted: list[str] = []
+        self._to_send = asyncio.Event()
+
+    def add(self, sample: Sample) -> None:
+        request_id = sample.request.request_id
+        self.samples[request_id] = self._unsent[request_id] = sample
+        sample.sent_at = time.monotonic()
+        self._to_send.set()
+
+    def discard(self, sample: Sample) -> None:
+        request_id = sample.request.request_id
+        if self.samples.pop(request_id, None) and not self._unsent.pop(request_id, None):
+            self._aborted.append(request_id)
+            self._to_send.set()
+
+    async def run(self) -> str:
+        """Return the group's next leader, or raise why the stream ended without one."""
+        call = self._connection.stub.Generate(metadata=self._connection.metadata)
+        sender = asyncio.create_task(self._send(call))
+        try:
+            with translated(self.address):
+                async for message in call:
+                    self._receive(message)
+                    if message.moved_to:
+                        return message.moved_to
+            raise UnavailableError(f"worker {self.address} ended the stream")
+        finally:
+            sender.cancel()
+            call.cancel()
+
+    async def close(self) -> None:
+        await self._connection.close()
+
+    async def _send(
+        self, call: "grpc.aio.StreamStreamCall[pb.GenerateRequest, pb.GenerateResponse]"
+    ) -> None:
+        with suppress(grpc.RpcError, asyncio.InvalidStateError):  # the reading side reports it
+            while True:
+                await self._to_send.wait()
+                await call.write(self._next_message())
+
+    def _next_message(self) -> pb.GenerateRequest:
+        message = pb.GenerateRequest(abort=self._aborted, model_id=self.model_id)
+        self._aborted = []
+        tokens = 0
+        for request_id, sample in list(self._unsent.items()):
+            if tokens >= _TOKENS_A_MESSAGE:
+                return message
+            del self._unsent[request_id]
+            message.add.append(encode(sample.request, pb.Request))
+            tokens += len(sample.request.prompt_token_ids) + len(sample.tokens)
+        self._to_send.clear()
+        return message
+
+    def _receive(self, message: pb.GenerateResponse) -> None:
+        # News of a sample that is not here is late: it was aborted, or met a stop string.
+        now, find, on_gap = time.monotonic(), self.samples.get, self._on_token_gap
+        for started in message.started:
+            if sample := find(started.request_id):
+                sample.start(started)
+        for logprobs in message.logprobs:
+            if sample := find(logprobs.request_id):
+                sample.add_logprobs(logprobs)
+        rows = zip(message.request_ids, message.positions, message.token_ids, strict=True)
+        for request_id, position, token in rows:
+            if (sample := find(request_id)) is None:
+                continue
+            if position == len(sample.tokens):
+                if on_gap and sample.last_token_at:
+                    on_gap(now - sample.last_token_at)
+                sample.add_token(token, now)
+            elif position > len(sample.tokens):
+                sample.fail(DataLossError(f"worker {self.address} skipped output tokens"))
+        for finished in message.finished:
+            if sample := self.samples.pop(finished.request_id, None):
+                if finished.reason == "error":
+                    sample.fail(error_for(finished.error_code, finished.error))
+                else:
+                    sample.finish(finished.reason)

@@ -1,0 +1,58 @@
+"""A model that workers serve, as far as a client needs to know it."""
+
+from dataclasses import dataclass
+
+from elasticllm.client.prompts import Chat, Prompt, unwrap
+from elasticllm.client.tokenizer import Tokenizer
+from elasticllm.core.errors import InvalidArgumentError
+from elasticllm.core.request import Request
+from elasticllm.core.stats import ModelInfo
+
+
+@dataclass(kw_only=True, eq=False)
+class Model:
+    info: ModelInfo
+    tokenizer: Tokenizer | None
+    cache_tokens: int = 0  # the most that any of its groups can ever give to one request
+
+    def require_tokenizer(self, param: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InvalidArgumentError(
+                f"{param} needs text, but skip_tokenizer_init is set: use token ids, or unset it",
+                param=param,
+            )
+        return self.tokenizer
+
+    def shares_tokens_with(self, other: "Model") -> bool:
+        if self.tokenizer and other.tokenizer:
+            return self.tokenizer.fingerprint == other.tokenizer.fingerprint
+        return self.info.vocab_size == other.info.vocab_size
+
+    def check(self, request: Request) -> None:
+        request.check(
+            vocab_size=self.info.vocab_size,
+            max_model_len=self.info.max_model_len,
+            cache_tokens=self.cache_tokens,
+        )
+
+    async def tokenize(
+        self, prompt: Prompt, *, add_special_tokens: bool | None = None
+    ) -> tuple[str | None, list[int]]:
+        """Return the prompt's text, if it has one, and its token ids."""
+        content = unwrap(prompt)
+        if isinstance(content, list):
+            return None, content
+        param = "messages" if isinstance(content, Chat) else "prompt"
+        tokenizer = self.require_tokenizer(param)
+        text = await tokenizer.render_chat(content) if isinstance(content, Chat) else content
+        if len(text) > self.info.max_model_len * tokenizer.longest_token:
+            raise InvalidArgumentError(
+                f"{len(text)} characters cannot fit in the model's context of "
+                f"{self.info.max_model_len} tokens: shorten the {param}",
+                param=param,
+            )
+        if add_special_tokens is None:
+            add_special_tokens = not isinstance(content, Chat)  # a template writes its own BOS
+        return text, await tokenizer.encode(
+            text, add_special_tokens=add_special_tokens, param=param
+        )

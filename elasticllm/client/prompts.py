@@ -1,0 +1,68 @@
+"""The forms that a prompt takes: text, token ids, or a conversation."""
+
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from elasticllm.core.checks import refuse
+from elasticllm.core.errors import InvalidArgumentError
+
+Message = Mapping[str, Any]
+
+# Arguments of `apply_chat_template` itself. As variables they would replace the template or
+# change what the call returns.
+_NOT_VARIABLES = frozenset(
+    {"chat_template", "tokenize", "return_dict", "return_assistant_tokens_mask", "tools"}
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat:
+    messages: Sequence[Message]
+    chat_template: str | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.messages, list | tuple) or not self.messages:
+            refuse("messages", "a list of at least one message", self.messages)
+        for name in _NOT_VARIABLES.intersection(self.chat_template_kwargs or ()):
+            refuse("chat_template_kwargs", "variables of the template", name)
+
+    def plain_messages(self) -> list[Message]:
+        """With each content as one string, which is what the templates of text models expect."""
+        for message in self.messages:
+            if not isinstance(message, Mapping) or "role" not in message:
+                refuse("messages", "dicts with a role and a content", message)
+        return [{**m, "content": _text_of(m.get("content") or "")} for m in self.messages]
+
+
+def _text_of(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    try:
+        return "\n".join(part["text"] for part in content)
+    except (KeyError, TypeError):
+        raise InvalidArgumentError(
+            "a message's content must be a string or a list of text parts", param="messages"
+        ) from None
+
+
+Prompt = str | Mapping[str, Any] | Chat
+
+
+def unwrap(prompt: Prompt) -> str | list[int] | Chat:
+    """Take the text or the token ids out of vLLM's dict forms."""
+    if isinstance(prompt, str | Chat):
+        return prompt
+    keys = set(prompt) if isinstance(prompt, Mapping) else set()
+    if keys == {"prompt"} and isinstance(text := prompt["prompt"], str):
+        return text
+    if keys - {"prompt"} != {"prompt_token_ids"}:
+        refuse("prompt", 'a string or {"prompt_token_ids": [...]}', prompt)
+    try:
+        return array("i", iter(prompt["prompt_token_ids"])).tolist()
+    except (TypeError, OverflowError):
+        refuse("prompt", "token ids within the vocabulary", prompt["prompt_token_ids"])

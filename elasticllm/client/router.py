@@ -1,0 +1,189 @@
+"""Gets each sample to a leader, and to another when that one hands over or is lost."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable, Mapping
+
+from elasticllm.client.directory import Directory
+from elasticllm.client.groups import Group, choose_group
+from elasticllm.client.leader import GapListener, LeaderStream
+from elasticllm.client.model import Model
+from elasticllm.client.sample import Sample
+from elasticllm.core.errors import (
+    ElasticLLMError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    UnavailableError,
+)
+
+# A sample that has lost this many leaders without a token in between may be what kills them.
+# Suspects run one at a time until they get a token, so that only the guilty one loses more.
+SUSPECT_LOSSES = 2
+FATAL_LOSSES = 5
+
+log = logging.getLogger(__name__)
+
+
+class Router:
+    def __init__(
+        self, directory: Directory, models: Mapping[str, Model], token: str, wait_s: float
+    ) -> None:
+        self.held: dict[Sample, None] = {}  # those that wait for a group, oldest first
+        self.resumes = 0
+        self.on_token_gap: GapListener | None = None
+        self._directory = directory
+        self._models = models
+        self._token = token
+        self._wait_s = wait_s
+        self._streams: dict[str, LeaderStream] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._suspect: Sample | None = None
+
+    def submit(self, samples: Iterable[Sample]) -> None:
+        for sample in samples:
+            sample.on_finish.append(self._forget)
+            if self.held or not self._place(sample):
+                self.held[sample] = None
+                self._directory.hurry()
+
+    def review(self) -> None:
+        """Place what can be placed now, and fail what has waited too long."""
+        overdue = time.monotonic() - self._wait_s
+        for sample in list(self.held):
+            if self._place(sample):
+                self.held.pop(sample, None)
+            elif sample.waiting_since < overdue:
+                sample.fail(self.no_group_error())
+        for group in self._directory.groups:
+            stream = self._streams.get(group.layout.leader.address)
+            for sample in list(stream.samples.values()) if stream else ():
+                if sample.waiting_since < overdue and sample.request.full_length > group.tokens_now:
+                    sample.fail(
+                        UnavailableError(
+                            f"this request needs {sample.request.full_length} tokens of KV cache "
+                            f"and the group has {group.tokens_now}. No worker came to widen it "
+                            f"within {self._wait_s:g} s: add one, or shorten the request"
+                        )
+                    )
+        if self.held:
+            self._directory.hurry()
+
+    def no_group_error(self) -> UnavailableError:
+        cause = self._directory.last_error
+        return UnavailableError(
+            f"no group of workers could take this request within {self._wait_s:g} s"
+            + (f" ({cause})" if cause else "")
+            + ": look at the status and the workers' logs, and try again"
+        )
+
+    async def close(self, error: ElasticLLMError) -> None:
+        placed = [sample for stream in self._streams.values() for sample in stream.samples.values()]
+        for sample in (*self.held, *placed):
+            sample.fail(error)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _forget(self, sample: Sample) -> None:
+        self.held.pop(sample, None)
+        for stream in self._streams.values():
+            stream.discard(sample)
+
+    def _place(self, sample: Sample) -> bool:
+        """Return whether the sample needs holding no longer."""
+        is_suspect = sample.losses >= SUSPECT_LOSSES
+        if is_suspect and self._another_suspect_runs(sample):
+            return False
+        tokens = sample.request.full_length
+        group = choose_group(self._groups_for(sample), tokens)
+        if group is None:
+            return bool(sample.finish_reason)
+        if is_suspect:
+            self._suspect = sample
+        group.sent_requests += 1
+        group.sent_tokens += tokens
+        sample.model = self._models[group.model.model_id]
+        self._stream_to(group.layout.leader.address, group.model.model_id).add(sample)
+        return True
+
+    def _another_suspect_runs(self, sample: Sample) -> bool:
+        other = self._suspect
+        if other is None or other is sample or other.finish_reason or other in self.held:
+            return False
+        return other.losses >= SUSPECT_LOSSES
+
+    def _groups_for(self, sample: Sample) -> list[Group]:
+        """Those of its own model or, once that is gone, of one with the same tokenizer."""
+        serving = self._directory.groups
+        own = [g for g in serving if g.model.model_id == sample.model.info.model_id]
+        if own or self._is_changing_leader(sample.model):
+            return own
+        known = [g for g in serving if g.model.model_id in self._models]
+        alike = [
+            g for g in known if self._models[g.model.model_id].shares_tokens_with(sample.model)
+        ]
+        if known and len(known) == len(serving) and not alike:
+            sample.fail(
+                FailedPreconditionError(
+                    f"{sample.model.info.name} was replaced by a model with another tokenizer "
+                    f"before this request could finish: send it again"
+                )
+            )
+        return alike
+
+    def _is_changing_leader(self, model: Model) -> bool:
+        """Whether workers still form a group of this model, whose leader we have yet to hear."""
+        return any(
+            stats.layout and stats.model and stats.model.model_id == model.info.model_id
+            for stats in self._directory.workers.values()
+        )
+
+    def _stream_to(self, address: str, model_id: str) -> LeaderStream:
+        if address not in self._streams:
+            self._streams[address] = LeaderStream(address, self._token, model_id, self.on_token_gap)
+            task = asyncio.create_task(self._follow(self._streams[address]))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        return self._streams[address]
+
+    async def _follow(self, stream: LeaderStream) -> None:
+        try:
+            try:
+                next_leader = await stream.run()
+            finally:
+                del self._streams[stream.address]
+                self._directory.distrust(stream.address)
+            self._directory.introduce(next_leader)
+            for sample in stream.samples.values():
+                self._stream_to(next_leader, stream.model_id).add(sample)
+        except ElasticLLMError as error:
+            self._recover(list(stream.samples.values()), error)
+        except Exception as error:  # a fault of ours must not leave callers waiting for ever
+            log.exception("the stream to %s failed", stream.address)
+            for sample in list(stream.samples.values()):
+                sample.fail(ElasticLLMError(f"the stream to {stream.address} failed: {error!r}"))
+        finally:
+            await stream.close()
+
+    def _recover(self, samples: list[Sample], error: ElasticLLMError) -> None:
+        resumed = []
+        for sample in samples:
+            sample.losses += 1
+            if sample.losses > 1 and not isinstance(error, UnavailableError):
+                sample.fail(error)  # a refusal that fresh stats did not cure
+            elif sample.losses >= FATAL_LOSSES:
+                sample.fail(
+                    InvalidArgumentError(  # so that nobody retries it
+                        f"this request was given up: {FATAL_LOSSES} times in a row, its workers "
+                        f"were lost before its next token ({error}). See the workers' logs"
+                    )
+                )
+            else:
+                sample.waiting_since = time.monotonic()
+                resumed.append(sample)
+        if resumed:
+            log.warning("resuming requests=%d cause=%r", len(resumed), str(error))
+        self.resumes += len(resumed)
+        self.held = dict.fromkeys(resumed) | self.held
+        self.review()

@@ -1,5 +1,36 @@
 """An LLM server that changes its tensor-parallel width while tokens keep flowing."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from elasticllm.core.errors import ElasticLLMError
+from elasticllm.core.request import SamplingParams
 from elasticllm.version import __version__
 
-__all__ = ["__version__"]
+if TYPE_CHECKING:
+    from elasticllm.client.outputs import CompletionOutput, RequestOutput
+    from elasticllm.llm import LLM, AsyncLLM
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CompletionOutput",
+    "ElasticLLMError",
+    "RequestOutput",
+    "SamplingParams",
+    "__version__",
+]
+
+# Workers and the operator import this package too, and need none of these.
+_LAZY = {
+    "LLM": "llm",
+    "AsyncLLM": "llm",
+    "CompletionOutput": "client.outputs",
+    "RequestOutput": "client.outputs",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)

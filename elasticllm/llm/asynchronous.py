@@ -1,0 +1,202 @@
+"""`AsyncLLM`: the model for asyncio programs, with streaming."""
+
+import asyncio
+import itertools
+import os
+import weakref
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import fields
+from typing import Any, Self
+
+from elasticllm.client.client import WAIT_S
+from elasticllm.client.generation import Job
+from elasticllm.client.outputs import RequestOutput
+from elasticllm.client.prompts import Chat, Message, Prompt
+from elasticllm.core.checks import check_bool, check_int, check_number
+from elasticllm.core.errors import InvalidArgumentError
+from elasticllm.core.options import EngineOptions
+from elasticllm.core.request import SamplingParams
+from elasticllm.core.spec import Autoscaling, Spec
+from elasticllm.core.stats import ReshapeReport
+from elasticllm.llm.local import LocalModel
+from elasticllm.llm.worker import Worker
+
+
+class AsyncLLM:
+    """Starts its workers on first use, and belongs to the event loop of that use.
+
+    `engine_options` are those of docs/options.md. The other arguments are in docs/python.md.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        tensor_parallel_size: int = 1,
+        max_tensor_parallel_size: int | None = None,
+        autoscale: bool = True,
+        min_replicas: int = 1,
+        max_replicas: int | None = None,
+        max_workers: int | None = None,
+        spares: int = 0,
+        devices: Sequence[int] | None = None,
+        skip_tokenizer_init: bool = False,
+        trust_remote_code: bool = False,
+        seed: int | None = None,
+        wait_timeout: float = WAIT_S,
+        **engine_options: Any,
+    ) -> None:
+        if unknown := engine_options.keys() - {option.name for option in fields(EngineOptions)}:
+            raise InvalidArgumentError(
+                f"there is no option {', '.join(sorted(unknown))}: see docs/options.md"
+            )
+        if max_tensor_parallel_size is None:
+            max_tensor_parallel_size = tensor_parallel_size
+        check_int("tensor_parallel_size", tensor_parallel_size, 1)
+        check_int("max_tensor_parallel_size", max_tensor_parallel_size, tensor_parallel_size)
+        check_bool("autoscale", autoscale)
+        check_number("wait_timeout", wait_timeout, 0, above=True)
+        spec = Spec(
+            engine=EngineOptions(model=os.fspath(model), **engine_options),
+            min_width=tensor_parallel_size,
+            max_width=max_tensor_parallel_size,
+            min_replicas=min_replicas,
+            max_replicas=max(min_replicas, 1) if max_replicas is None else max_replicas,
+            max_workers=max_workers,
+            spares=spares,
+            autoscaling=Autoscaling(enabled=autoscale),
+        )
+        self._local = LocalModel(
+            spec,
+            devices,
+            skip_tokenizer_init=skip_tokenizer_init,
+            trust_remote_code=trust_remote_code,
+            seed=seed,
+            wait_s=wait_timeout,
+        )
+        self._client = self._local.client
+        self._starting: asyncio.Task[None] | None = None
+        self._finalizer: Any = None
+        self._request_ids = itertools.count()
+        self._streaming: dict[str, Job] = {}
+
+    async def start(self) -> None:
+        """Return once the model serves."""
+        if self._starting is None:
+            self._client.check_open()
+            self._starting = asyncio.create_task(self._local.start())
+            loop = asyncio.get_running_loop()
+            self._finalizer = weakref.finalize(self, _abandon, self._local, loop, os.getpid())
+        if not self._starting.cancelled():
+            await asyncio.shield(self._starting)
+        self._client.check_open()
+
+    async def close(self) -> None:
+        """End every worker. Requests that still run fail."""
+        if self._starting and not self._starting.done():
+            self._starting.cancel()
+            await asyncio.wait([self._starting])
+        await self._local.close()
+        if self._finalizer:
+            self._finalizer.detach()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.start()
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        delta: bool = False,
+    ) -> AsyncIterator[RequestOutput]:
+        """Yield the output so far whenever it has grown or, with `delta`, only what is new."""
+        job = await self._prepare(prompt, sampling_params, request_id)
+        if self._streaming.setdefault(job.request_id, job) is not job:
+            raise InvalidArgumentError(f"request {request_id!r} still runs", param="request_id")
+        try:
+            with self._client.run([job], stream=True) as generation:
+                async for _ in generation:
+                    output = job.output(delta=delta)
+                    yield output
+                    if output.finished:
+                        return
+        finally:
+            del self._streaming[job.request_id]
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        delta: bool = False,
+        **template_options: Any,
+    ) -> AsyncIterator[RequestOutput]:
+        """As `generate`, for one conversation. `template_options` are those of `LLM.chat`."""
+        chat = Chat(messages=messages, **template_options)
+        return self.generate(chat, sampling_params, request_id, delta=delta)
+
+    async def abort(self, request_id: str) -> None:
+        """End a request's stream with the finish reason "abort"."""
+        if job := self._streaming.get(request_id):
+            job.abort()
+
+    async def reshape(self, tensor_parallel_size: int) -> ReshapeReport:
+        """Change the width while requests run. Returns once the old memory is released."""
+        await self.start()
+        return await self._local.reshape(tensor_parallel_size)
+
+    async def status(self) -> dict[str, Any]:
+        await self.start()
+        return await self._client.status()
+
+    async def get_tokenizer(self) -> Any:
+        """The `transformers` tokenizer."""
+        await self.start()
+        return (await self._client.wait_for_model()).require_tokenizer("get_tokenizer").pretrained
+
+    async def _workers(self) -> list[Worker]:
+        groups = (await self.status())["groups"]
+        addresses = [worker["address"] for group in groups for worker in group["workers"]]
+        return [Worker(address, self._local.deployment.token) for address in addresses]
+
+    async def _prepare(
+        self, prompt: Prompt, params: SamplingParams | None, request_id: str | None = None
+    ) -> Job:
+        await self.start()
+        return await self._client.prepare(
+            prompt,
+            SamplingParams() if params is None else params,
+            str(next(self._request_ids)) if request_id is None else request_id,
+        )
+
+    async def _generate_all(
+        self,
+        requests: Sequence[tuple[Prompt, SamplingParams | None]],
+        on_progress: Callable[[int, int], None],
+    ) -> list[RequestOutput]:
+        """Check all, then run all. `on_progress` gets the finished samples and their total."""
+        jobs = [await self._prepare(prompt, params) for prompt, params in requests]
+        with self._client.run(jobs, stream=False) as generation:
+            finished = itertools.count(1)
+            async for _ in generation:
+                on_progress(next(finished), len(generation.samples))
+        return [job.output() for job in jobs]
+
+
+def _abandon(local: LocalModel, loop: asyncio.AbstractEventLoop, owner_pid: int) -> None:
+    """Runs when an open model is collected or Python exits: on any thread, and cannot wait."""
+    if os.getpid() == owner_pid:  # a forked child must not end its parent's workers
+        local.deployment.kill()
+        if loop.is_running():
+            asyncio.run_coroutine_threadsafe(local.close(), loop)

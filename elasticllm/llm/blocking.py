@@ -1,0 +1,122 @@
+"""`LLM`: the model for scripts, notebooks and threads."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from elasticllm.client.outputs import RequestOutput
+from elasticllm.client.prompts import Chat, Prompt
+from elasticllm.core.errors import InvalidArgumentError
+from elasticllm.core.request import SamplingParams
+from elasticllm.core.stats import ReshapeReport
+from elasticllm.llm.asynchronous import AsyncLLM
+from elasticllm.llm.loop import run_blocking
+from elasticllm.llm.worker import Worker
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """Takes the arguments of `AsyncLLM`, and returns once the model serves.
+
+    Any thread may call any method at any time.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._engine = AsyncLLM(model, **options)
+        try:
+            run_blocking(self._engine.start())
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """End every worker, and so return all memory. Requests that still run fail."""
+        run_blocking(self._engine.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Return one output for each prompt, in order. If one prompt is refused, none runs."""
+        batch = [prompts] if isinstance(prompts, str | Mapping | Chat) else list(prompts)
+        params = (
+            sampling_params
+            if isinstance(sampling_params, Sequence)
+            else [sampling_params] * len(batch)
+        )
+        if len(params) != len(batch):
+            raise InvalidArgumentError(
+                f"give one SamplingParams, or one for each of the {len(batch)} prompts, "
+                f"not {len(params)}",
+                param="sampling_params",
+            )
+        requests = list(zip(batch, params, strict=True))
+        if not use_tqdm:
+            return run_blocking(self._engine._generate_all(requests, lambda *_: None))
+        with _progress_bar() as bar:
+            task = bar.add_task("Generating", total=len(batch))
+            return run_blocking(
+                self._engine._generate_all(
+                    requests, lambda done, total: bar.update(task, completed=done, total=total)
+                )
+            )
+
+    def chat(
+        self,
+        messages: Sequence[Any],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        **template_options: Any,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or a list of them.
+
+        `template_options` are `chat_template`, `chat_template_kwargs`, `add_generation_prompt` and
+        `continue_final_message`.
+        """
+        several = bool(messages) and isinstance(messages[0], list | tuple)
+        chats = [
+            Chat(messages=m, **template_options) for m in (messages if several else [messages])
+        ]
+        return self.generate(chats, sampling_params, use_tqdm=use_tqdm)
+
+    def reshape(self, tensor_parallel_size: int) -> ReshapeReport:
+        """Change the width while requests run. Returns once the old memory is released."""
+        return run_blocking(self._engine.reshape(tensor_parallel_size))
+
+    def status(self) -> dict[str, Any]:
+        return run_blocking(self._engine.status())
+
+    def get_tokenizer(self) -> Any:
+        """The `transformers` tokenizer."""
+        return run_blocking(self._engine.get_tokenizer())
+
+    @property
+    def workers(self) -> list[Worker]:
+        """The members of each group as of now, its leader first."""
+        return run_blocking(self._engine._workers())
+
+
+def _progress_bar() -> Progress:
+    console = Console(stderr=True)
+    return Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=console,
+        disable=not (console.is_terminal or console.is_jupyter),
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )

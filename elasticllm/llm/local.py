@@ -1,0 +1,56 @@
+"""Workers on this machine with a client of them: what `LLM` and `elasticllm serve` both run."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from elasticllm.client.client import Client
+from elasticllm.client.tokenizer import import_auto_tokenizer
+from elasticllm.control.local import LocalDeployment
+from elasticllm.core.checks import check_int
+from elasticllm.core.spec import Spec
+from elasticllm.core.stats import ReshapeReport
+
+
+class LocalModel:
+    def __init__(
+        self,
+        spec: Spec,
+        devices: Sequence[int] | None,
+        *,
+        skip_tokenizer_init: bool,
+        **client_options: Any,
+    ) -> None:
+        self.deployment = LocalDeployment(spec, devices=devices)
+        self.client = Client(
+            self.deployment.addresses,
+            self.deployment.token,
+            skip_tokenizer_init=skip_tokenizer_init,
+            **client_options,
+        )
+        self._skip_tokenizer_init = skip_tokenizer_init
+
+    async def start(self) -> None:
+        """Return once requests can be served. A failure leaves nothing behind."""
+        try:
+            if not self._skip_tokenizer_init:
+                asyncio.get_running_loop().run_in_executor(None, import_auto_tokenizer)
+            await self.deployment.start()
+            await self.client.start()
+            await self.client.wait_for_model()
+        except BaseException:
+            await self.close()
+            raise
+
+    async def reshape(self, width: int) -> ReshapeReport:
+        check_int("tensor_parallel_size", width, 1)
+        self.client.check_open()
+        report = await self.deployment.reshape(width)
+        await self.client.directory.refresh()  # the next request is checked against the new cache
+        return report
+
+    async def close(self) -> None:
+        try:
+            await self.client.close()
+        finally:
+            await self.deployment.close()

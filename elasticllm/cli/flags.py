@@ -1,0 +1,67 @@
+"""Flags made from a dataclass of options, so that an option is declared once."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import MISSING, Field, fields, is_dataclass
+from typing import Annotated, Any
+
+import typer
+
+from elasticllm.core.checks import refuse
+
+Command = Callable[..., None]
+
+Devices = Annotated[
+    str | None,
+    typer.Option(help="The GPUs to use, such as 0,1, within CUDA_VISIBLE_DEVICES. All of them."),
+]
+
+
+def parse_devices(text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else [int(part) for part in text.split(",")]
+    except ValueError:
+        refuse("--devices", "GPU numbers such as 0,1", text)
+
+
+def expand_options(command: Command) -> Command:
+    """Give a command one flag for each field of its dataclass parameters, and pass those built."""
+    parameters = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {
+        p.name: p.annotation for p in parameters if is_dataclass(p.annotation)
+    }
+    flags = [p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p.name not in groups]
+    flags += [_flag(field, name) for name, group in groups.items() for field in fields(group)]
+
+    @functools.wraps(command)
+    def expanded(**values: Any) -> None:
+        built = {
+            name: group(**{field.name: values.pop(field.name) for field in fields(group)})
+            for name, group in groups.items()
+        }
+        command(**values, **built)
+
+    expanded.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    return expanded
+
+
+def _flag(field: Field[Any], group: str) -> inspect.Parameter:
+    text, choices = field.metadata["help"], field.metadata.get("choices")
+    required = field.default is MISSING
+    info = (
+        typer.Argument(help=text)
+        if required
+        else typer.Option(
+            help=f"{text} One of {', '.join(choices)}." if choices else text,
+            envvar=field.metadata.get("envvar"),
+            rich_help_panel=group.capitalize(),
+        )
+    )
+    return inspect.Parameter(
+        field.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=inspect.Parameter.empty if required else field.default,
+        annotation=Annotated[field.type, info],
+    )

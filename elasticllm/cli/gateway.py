@@ -1,0 +1,68 @@
+"""`elasticllm gateway`: the OpenAI API in front of workers that something else runs."""
+
+import asyncio
+import os
+import socket
+from contextlib import suppress
+from functools import partial
+from typing import Annotated
+from urllib.parse import urlsplit
+
+import typer
+import uvloop
+
+from elasticllm.cli.flags import expand_options
+from elasticllm.cli.logs import LogLevel, start_logging
+from elasticllm.client.client import Client
+from elasticllm.core.errors import InvalidArgumentError
+from elasticllm.gateway.options import GatewayOptions
+from elasticllm.gateway.server import listen, serve_http
+from elasticllm.gateway.state import Gateway
+from elasticllm.rpc.channel import TOKEN_VARIABLE, WORKER_PORT, join_address
+
+
+@expand_options
+def gateway(
+    gateway: GatewayOptions,
+    workers: Annotated[
+        str, typer.Option(help="NAME[:PORT] that resolves to the workers: a headless Service.")
+    ],
+    workers_per_pod: Annotated[
+        int, typer.Option(min=1, help="Workers at each address, on consecutive ports.")
+    ] = 1,
+    hold_requests: Annotated[
+        bool, typer.Option(help="Be healthy with no group too, to scale from zero.")
+    ] = False,
+    log_level: LogLevel = "info",
+) -> None:
+    """Run a gateway pod. The workers' token comes from $ELASTICLLM_TOKEN."""
+    start_logging(log_level)
+    token = os.environ.get(TOKEN_VARIABLE)
+    if not token:
+        raise InvalidArgumentError(f"set {TOKEN_VARIABLE} to the token of the workers")
+    name, port = _split(workers)
+    source = partial(_resolve, name, range(port, port + workers_per_pod))
+    client = Client(source, token, **gateway.client_options)
+    state = Gateway(client, gateway, hold_requests=hold_requests)
+    with listen(gateway.host, gateway.port) as listener:
+        uvloop.run(_serve(state, listener))
+
+
+async def _serve(state: Gateway, listener: socket.socket) -> None:
+    try:
+        await serve_http(state, listener, state.client.start)
+    finally:
+        await state.client.close()
+
+
+def _split(workers: str) -> tuple[str, int]:
+    with suppress(ValueError):
+        parts = urlsplit(f"//{workers}")
+        if parts.hostname and not parts.path:
+            return parts.hostname, parts.port or WORKER_PORT
+    raise InvalidArgumentError(f"--workers must be NAME or NAME:PORT, not {workers!r}")
+
+
+async def _resolve(name: str, ports: range) -> list[str]:
+    found = await asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)
+    return [join_address(str(address[0]), port) for *_, address in found for port in ports]

@@ -1,0 +1,52 @@
+"""`elasticllm generate`: one streamed answer, with no server."""
+
+import asyncio
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from elasticllm.cli.flags import Devices, expand_options, parse_devices
+from elasticllm.client.prompts import Chat, Prompt
+from elasticllm.core.options import EngineOptions
+from elasticllm.core.request import SamplingParams
+from elasticllm.llm import AsyncLLM
+
+
+@expand_options
+def generate(
+    engine: EngineOptions,
+    prompt: Annotated[str, typer.Option(help="The text to continue.")],
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Send it as a user's message, in the chat template.")
+    ] = False,
+    max_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 256,
+    temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 1.0,
+    top_p: Annotated[float, typer.Option(help="Sample within this much probability.")] = 1.0,
+    repetition_penalty: Annotated[float, typer.Option(help="Above 1 repeats less.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(help="The same seed gives the same text.")] = None,
+    tensor_parallel_size: Annotated[
+        int, typer.Option("--tensor-parallel-size", "--tp", "-tp", help="The width.")
+    ] = 1,
+    devices: Devices = None,
+) -> None:
+    """Load a model and stream one answer."""
+    params = SamplingParams(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+    )
+    llm = AsyncLLM(
+        **asdict(engine), tensor_parallel_size=tensor_parallel_size, devices=parse_devices(devices)
+    )
+    content = Chat(messages=[{"role": "user", "content": prompt}]) if chat else prompt
+    asyncio.run(_stream(llm, content, params))
+
+
+async def _stream(llm: AsyncLLM, prompt: Prompt, params: SamplingParams) -> None:
+    async with llm:
+        async for output in llm.generate(prompt, params, delta=True):
+            print(output.outputs[0].text, end="", flush=True)
+        print()

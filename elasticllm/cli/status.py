@@ -1,0 +1,70 @@
+"""`elasticllm status`: a running server's groups, cache and reshapes."""
+
+import json
+import time
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from elasticllm.cli.remote import DEFAULT_URL, ApiKey, Url, call
+from elasticllm.core.errors import UnavailableError
+from elasticllm.core.sizes import format_size
+
+_WATCH_S = 0.5
+_RESHAPES_SHOWN = 8
+
+
+def status(
+    url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print what GET /status gives.")] = False,
+) -> None:
+    """Show a running server's groups, cache usage and reshapes."""
+    if watch and as_json:
+        raise typer.BadParameter("--watch and --json do not go together")
+    state = call(url, api_key, "/status")
+    if as_json:
+        print(json.dumps(state, indent=2))
+    elif not watch:
+        Console().print(_render(state))
+    else:
+        with Live(_render(state)) as live:
+            while True:
+                time.sleep(_WATCH_S)
+                try:
+                    live.update(_render(call(url, api_key, "/status")))
+                except UnavailableError as error:
+                    live.update(Text(str(error)))
+
+
+def reshape_line(reshape: dict[str, Any]) -> str:
+    return (
+        f"{reshape['from']} -> {reshape['to']}: paused {1000 * reshape['pause_s']:.1f} ms, moved "
+        f"{format_size(reshape['bytes_moved'])} in {reshape['duration_s']:.2f} s "
+        f"({reshape['reason']})"
+    )
+
+
+def _render(state: dict[str, Any]) -> RenderableType:
+    table = Table("width", "epoch", "cache tokens", "running", "waiting", "workers", box=None)
+    for group in state["groups"]:
+        used, total = (group[f"kv_blocks_{n}"] * group["block_size"] for n in ("used", "total"))
+        table.add_row(
+            str(group["tensor_parallel_size"]),
+            str(group["epoch"]),
+            f"{used:,} of {total:,} ({used / max(1, total):.0%})",
+            str(group["running"]),
+            str(group["waiting"]),
+            Text("\n".join(f"{w['address']} shards {w['shards']}" for w in group["workers"])),
+        )
+    lines = [f"spare: {spare['address']}" for spare in state["spares"]]
+    lines += [
+        f"{time.strftime('%H:%M:%S', time.localtime(r['finished_at']))} {reshape_line(r)}"
+        for r in state["reshapes"][-_RESHAPES_SHOWN:]
+    ]
+    return Group(table if state["groups"] else "No group serves.", *map(Text, lines))

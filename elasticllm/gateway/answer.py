@@ -1,0 +1,162 @@
+"""The life of one generating request: admit, tokenize, run, and write it whole or as events."""
+
+import asyncio
+import json
+import logging
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from elasticllm.client.generation import Generation, Job
+from elasticllm.client.prompts import Prompt
+from elasticllm.client.sample import Sample
+from elasticllm.core.errors import ElasticLLMError
+from elasticllm.gateway.choices import ChatChoice, CompletionChoice, Json
+from elasticllm.gateway.errors import HANDLED, describe_error
+from elasticllm.gateway.schema import ChatBody, CompletionBody, StreamOptions
+from elasticllm.gateway.state import Gateway
+
+log = logging.getLogger(__name__)
+
+
+class Answer(Response):
+    """All the work is in the sending, so that one `with` block frees what a request holds."""
+
+    def __init__(
+        self, gateway: Gateway, body: CompletionBody | ChatBody, prompts: Sequence[Prompt]
+    ) -> None:
+        super().__init__()
+        self._gateway = gateway
+        self._body = body
+        self._prompts = prompts
+        self._params = body.params()
+        self._format: Any = ChatChoice if isinstance(body, ChatBody) else CompletionChoice
+        self._id = f"{self._format.id_prefix}-{uuid.uuid4().hex}"
+        self._created = int(time.time())
+        self._jobs: list[Job] = []
+        self._choices: dict[Sample, tuple[int, CompletionChoice | ChatChoice]] = {}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        gateway, began, outcome = self._gateway, time.monotonic(), "disconnected"
+        try:
+            with gateway.request_quota.take(len(self._prompts) * self._params.n):
+                await self._prepare()
+                with (
+                    gateway.token_quota.take(self._prompt_tokens * self._params.n),
+                    gateway.client.run(self._jobs, stream=self._body.stream) as generation,
+                ):
+                    gateway.metrics.watch(generation.samples)
+                    if self._body.stream:
+                        outcome = await self._send_events(generation, send)
+                    else:
+                        await (await self._whole(generation))(scope, receive, send)
+                        outcome = "200"
+        except HANDLED as error:
+            outcome = str(describe_error(error)[0])
+            raise
+        finally:
+            gateway.metrics.count_answer(outcome)
+            usage = self._usage()
+            log.info(
+                "request_id=%s outcome=%s prompt_tokens=%d completion_tokens=%d seconds=%.3f",
+                *(self._id, outcome, usage["prompt_tokens"], usage["completion_tokens"]),
+                time.monotonic() - began,
+            )
+
+    async def _prepare(self) -> None:
+        await self._gateway.model(self._body.model)
+        for prompt in self._prompts:
+            job = await self._gateway.client.prepare(
+                prompt, self._params, self._id, add_special_tokens=self._body.add_special_tokens
+            )
+            self._jobs.append(job)
+            for sample in job.samples:
+                self._choices[sample] = len(self._choices), self._format(self._body, job, sample)
+            await asyncio.sleep(0)  # a large batch must not hold up the streams
+
+    async def _whole(self, generation: Generation) -> Response:
+        async for _ in generation:
+            pass
+
+        def render() -> bytes:
+            choices = [self._choice(sample) for sample in generation.samples]
+            head = self._head(self._format.whole_object)
+            return to_json(head | {"choices": choices} | self._totals())
+
+        # The logprobs of long texts take seconds to write out.
+        content = render() if self._params.logprobs is None else await asyncio.to_thread(render)
+        return Response(content, headers={"X-Request-Id": self._id}, media_type="application/json")
+
+    async def _send_events(self, generation: Generation, send: Send) -> str:
+        async def write(data: bytes, *, more: bool = True) -> None:
+            body = b"data: %b\n\n" % data
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        # The status line waits for the first token, so that an early failure has its own.
+        sample: Sample | None = await anext(generation)
+        headers = [
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"cache-control", b"no-cache"),
+            (b"x-request-id", self._id.encode()),
+        ]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        options, outcome = self._body.stream_options or StreamOptions(), "200"
+        chunk = self._head(self._format.chunk_object)
+        if options.include_usage:
+            chunk["usage"] = None
+        try:
+            while sample:
+                chunk["choices"] = [self._choice(sample)]
+                if options.continuous_usage_stats:
+                    chunk["usage"] = self._usage()
+                await write(to_json(chunk))
+                sample = await anext(generation, None)
+            if options.include_usage:
+                await write(to_json(chunk | {"choices": []} | self._totals()))
+        except ElasticLLMError as error:
+            status, body = describe_error(error)
+            await write(json.dumps(body).encode())
+            outcome = str(status)
+        await write(b"[DONE]", more=False)
+        return outcome
+
+    def _head(self, kind: str) -> Json:
+        name = self._body.model or self._gateway.model_name
+        return {"id": self._id, "object": kind, "created": self._created, "model": name}
+
+    def _choice(self, sample: Sample) -> Json:
+        """What is new in this sample since the last call."""
+        index, formatter = self._choices[sample]
+        output = sample.output(delta=True)
+        choice = {
+            "index": index,
+            **formatter.content(output),
+            "finish_reason": output.finish_reason,
+            "stop_reason": output.stop_reason,
+        }
+        if self._body.return_token_ids:
+            choice["token_ids"] = output.token_ids
+        return choice
+
+    @property
+    def _prompt_tokens(self) -> int:
+        return sum(len(job.prompt_token_ids) for job in self._jobs)
+
+    def _usage(self) -> Json:
+        prompt, completion = self._prompt_tokens, sum(len(s.tokens) for s in self._choices)
+        cached = sum(job.samples[0].cached_tokens for job in self._jobs)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+    def _totals(self) -> Json:
+        queue_s = max(sample.queue_s or 0.0 for sample in self._choices)
+        return {"usage": self._usage(), "metrics": {"queue_time_s": queue_s}}

@@ -1,0 +1,99 @@
+"""How a sample's output reads in each of the two APIs, whole or as a chunk of a stream."""
+
+from typing import Any
+
+from elasticllm.client.generation import Job
+from elasticllm.client.outputs import CompletionOutput, Logprob, TokenLogprobs
+from elasticllm.client.sample import Sample
+from elasticllm.gateway.schema import ChatBody, CompletionBody
+
+Json = dict[str, Any]
+
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+class CompletionChoice:
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, body: CompletionBody, job: Job, sample: Sample) -> None:
+        self._sample = sample
+        self._job = job
+        self._owes_prompt = body.echo
+        self._offset = 0
+
+    def content(self, output: CompletionOutput) -> Json:
+        text, tokens = output.text, output.token_ids
+        places: list[TokenLogprobs | None] = [*(output.logprobs or ())]
+        if self._owes_prompt:
+            self._owes_prompt = False
+            text = self._prompt_text() + text
+            tokens = self._job.prompt_token_ids + tokens
+            places = (self._sample.prompt_logprobs() or []) + places
+        logprobs = None if output.logprobs is None else self._logprobs(tokens, places)
+        return {"text": text, "logprobs": logprobs}
+
+    def _prompt_text(self) -> str:
+        tokenizer = self._sample.model.tokenizer
+        if self._job.prompt is None and tokenizer:
+            return tokenizer.decode(self._job.prompt_token_ids)
+        return self._job.prompt or ""
+
+    def _logprobs(self, tokens: list[int], places: list[TokenLogprobs | None]) -> Json:
+        tokenizer = self._sample.model.tokenizer
+        names = [_name(token, tokenizer.decode([token]) if tokenizer else None) for token in tokens]
+        offsets = []
+        for name in names:
+            offsets.append(self._offset)
+            self._offset += len(name)
+        return {
+            "tokens": names,
+            "text_offset": offsets,
+            "token_logprobs": [
+                place and _value(place[token]) for token, place in zip(tokens, places, strict=True)
+            ],
+            # Parts of characters share a name, so the likeliest is written last.
+            "top_logprobs": [
+                place and {_name(t, p.decoded_token): _value(p) for t, p in _ranked(place)[::-1]}
+                for place in places
+            ],
+        }
+
+
+class ChatChoice:
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, body: ChatBody, job: Job, sample: Sample) -> None:
+        self._key = "delta" if body.stream else "message"
+        self._top = body.top_logprobs
+        self._role = {"role": "assistant"}
+
+    def content(self, output: CompletionOutput) -> Json:
+        message, self._role = {**self._role, "content": output.text}, {}
+        if output.logprobs is None:
+            return {self._key: message, "logprobs": None}
+        entries = [
+            _entry(token, place[token])
+            | {"top_logprobs": [_entry(*other) for other in _ranked(place)[: self._top]]}
+            for token, place in zip(output.token_ids, output.logprobs, strict=True)
+        ]
+        return {self._key: message, "logprobs": {"content": entries}}
+
+
+def _entry(token: int, logprob: Logprob) -> Json:
+    name = _name(token, logprob.decoded_token)
+    return {"token": name, "logprob": _value(logprob), "bytes": list(name.encode())}
+
+
+def _ranked(place: TokenLogprobs) -> list[tuple[int, Logprob]]:
+    return sorted(place.items(), key=lambda item: item[1].rank)
+
+
+def _name(token: int, text: str | None) -> str:
+    return f"token_id:{token}" if text is None else text
+
+
+def _value(logprob: Logprob) -> float:
+    return max(_IMPOSSIBLE, logprob.logprob)

@@ -1,0 +1,106 @@
+"""Prometheus metrics, under vLLM's names where it has one."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from elasticllm.client.client import Client
+from elasticllm.client.sample import Sample
+
+_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5, 7.5)]
+
+
+class Metrics(Collector):
+    """Request figures are this gateway's own. Group figures are the same on every gateway."""
+
+    def __init__(self, client: Client, model_name: Callable[[], str]) -> None:
+        self._client = client
+        self._model_name = model_name
+        self._own = CollectorRegistry()
+
+        def histogram(name: str, text: str) -> Histogram:
+            return Histogram(
+                name, text, buckets=[round(s, 4) for s in _SECONDS], registry=self._own
+            )
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(name, text, labels, registry=self._own)
+
+        self._first_token = histogram("vllm:time_to_first_token_seconds", "Time to first token.")
+        self._queue = histogram("vllm:request_queue_time_seconds", "Time to the first step.")
+        self._latency = histogram("vllm:e2e_request_latency_seconds", "Time to the last token.")
+        between = histogram("vllm:inter_token_latency_seconds", "Time between tokens.")
+        self._pause = histogram("elasticllm:reshape_pause_seconds", "Pauses of reshapes.")
+        self._prompt = counter("vllm:prompt_tokens", "Prompt tokens of ended requests.")
+        self._generated = counter("vllm:generation_tokens", "Output tokens of ended requests.")
+        self._finished = counter("vllm:request_success", "Finished requests.", "finished_reason")
+        self._answers = counter("elasticllm:answers", "Generating calls by HTTP status.", "outcome")
+        self._reshapes = counter("elasticllm:reshapes", "Reshapes.")
+        self._moved = counter("elasticllm:reshape_moved_bytes", "Bytes that reshapes moved.")
+        self._counted: set[tuple[str, int]] = set()
+        client.router.on_token_gap = between.observe
+
+    def render(self) -> bytes:
+        return generate_latest(self)
+
+    def watch(self, samples: Iterable[Sample]) -> None:
+        for sample in samples:
+            sample.on_finish.append(self._count_sample)
+
+    def count_answer(self, outcome: str) -> None:
+        self._answers.labels(outcome).inc()
+
+    def _count_sample(self, sample: Sample) -> None:
+        self._generated.inc(len(sample.tokens))
+        if sample.queue_s is not None:
+            self._queue.observe(sample.queue_s)
+            self._prompt.inc(len(sample.request.prompt_token_ids))
+        if sample.first_token_at:
+            self._first_token.observe(sample.first_token_at - sample.arrived_at)
+        if sample.finished_at and not sample.error:
+            self._latency.observe(sample.finished_at - sample.arrived_at)
+            self._finished.labels(sample.finish_reason).inc()
+
+    def collect(self) -> Iterator[Metric]:
+        self._count_reshapes()
+        label = {"model_name": self._model_name()}  # not known at first, so added last
+        for family in (*self._own.collect(), *self._read_state()):
+            family.samples = [
+                sample._replace(labels=label | sample.labels)
+                for sample in family.samples
+                if not sample.name.endswith("_created")
+            ]
+            yield family
+
+    def _count_reshapes(self) -> None:
+        reports = {(r.group, r.epoch): r for r in self._client.directory.reshapes}
+        for key in reports.keys() - self._counted:
+            self._reshapes.inc()
+            self._pause.observe(reports[key].pause_s)
+            self._moved.inc(reports[key].bytes_moved)
+        self._counted = set(reports)
+
+    def _read_state(self) -> Iterator[Metric]:
+        groups = self._client.directory.groups
+        stats = [group.stats for group in groups]
+        blocks = sum(s.kv_blocks_total for s in stats)
+        usage = sum(s.kv_blocks_used for s in stats) / max(1, blocks)
+        widest = max((group.layout.width for group in groups), default=0)
+        for name, text, value in (
+            ("vllm:num_requests_running", "Requests in steps.", sum(s.running for s in stats)),
+            ("vllm:num_requests_waiting", "Requests at leaders.", sum(s.waiting for s in stats)),
+            ("vllm:kv_cache_usage_perc", "KV blocks of live requests, from 0 to 1.", usage),
+            ("elasticllm:kv_blocks", "KV blocks of all groups.", blocks),
+            ("elasticllm:groups", "Groups that serve.", len(groups)),
+            ("elasticllm:tensor_parallel_size", "The width of the widest group.", widest),
+            ("elasticllm:requests_held", "Requests that wait for a group.", self._client.held),
+        ):
+            yield GaugeMetricFamily(name, text, value)
+        yield CounterMetricFamily(
+            "vllm:num_preemptions", "Preemptions.", sum(s.preemptions for s in stats)
+        )
+        yield CounterMetricFamily(
+            "elasticllm:resumes", "Requests resumed after a loss.", self._client.router.resumes
+        )

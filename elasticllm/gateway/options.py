@@ -1,0 +1,54 @@
+"""The gateway's options, declared once. `serve` and `gateway` make their flags from them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from elasticllm.client.client import WAIT_S
+from elasticllm.core.checks import check_int, check_number
+
+
+def _option(default: Any, text: str, **more: str) -> Any:
+    return field(default=default, metadata={"help": text, **more}, repr="envvar" not in more)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewayOptions:
+    host: str = _option("127.0.0.1", "The address to listen on. :: is all, IPv4 too.")
+    port: int = _option(8000, "The port to listen on. 0 picks a free one.")
+    api_key: str | None = _option(
+        None,
+        "Require this bearer token on every route but /health and /metrics. Prefer the variable: "
+        "arguments show in the process list.",
+        envvar="ELASTICLLM_API_KEY",
+    )
+    served_model_name: str | None = _option(None, "The model's name in the API, if not its own.")
+    chat_template: str | None = _option(None, "A Jinja template or its file, if not the model's.")
+    skip_tokenizer_init: bool = _option(False, "Load no tokenizer: prompts are token ids.")
+    trust_remote_code: bool = _option(False, "Let the tokenizer run code from the checkpoint.")
+    seed: int | None = _option(None, "Seeds the requests that bring no seed.")
+    max_queued_requests: int = _option(
+        4096, "The most samples that wait or run at once. More get a 429."
+    )
+    max_queued_tokens: int = _option(
+        8_000_000, "The most prompt tokens that wait or run at once. More get a 429."
+    )
+    wait_timeout: float = _option(
+        WAIT_S, "Seconds that a request waits for a group that can hold it, before a 503."
+    )
+    drain_timeout: float = _option(600.0, "Seconds that open requests get to end after SIGTERM.")
+
+    def __post_init__(self) -> None:
+        check_int("port", self.port, 0, 65535)
+        check_int("max_queued_requests", self.max_queued_requests, 1)
+        check_int("max_queued_tokens", self.max_queued_tokens, 1)
+        check_number("wait_timeout", self.wait_timeout, 0, above=True)
+        check_number("drain_timeout", self.drain_timeout, 0)
+
+    @property
+    def client_options(self) -> dict[str, Any]:
+        return {
+            "wait_s": self.wait_timeout,
+            "skip_tokenizer_init": self.skip_tokenizer_init,
+            "trust_remote_code": self.trust_remote_code,
+            "seed": self.seed,
+        }

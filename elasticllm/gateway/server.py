@@ -1,0 +1,91 @@
+"""The listening socket, and a server that finishes its streams before it stops."""
+
+import asyncio
+import ipaddress
+import logging
+import signal
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import uvicorn
+
+from elasticllm.core.errors import FailedPreconditionError
+from elasticllm.gateway.app import build_app
+from elasticllm.gateway.state import Gateway
+from elasticllm.rpc.channel import join_address
+
+STALLED_READER_S = 120
+_KEEP_ALIVE_S = 75  # above what clients and load balancers use, so that they close first
+
+log = logging.getLogger(__name__)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    if host == "::" and not socket.has_dualstack_ipv6():
+        host = "0.0.0.0"
+    try:
+        listener = socket.create_server(
+            (host, port),
+            family=socket.AF_INET6 if ":" in host else socket.AF_INET,
+            dualstack_ipv6=host == "::",
+        )
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]  # the rest repeats the address
+        raise FailedPreconditionError(
+            f"cannot listen on {join_address(host, port)}: {cause}. Choose another --host or --port"
+        ) from None
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # Connections inherit it: Linux ends one whose reader has taken nothing for this long.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_READER_S * 1000)
+    return listener
+
+
+class Server(uvicorn.Server):
+    def __init__(self, gateway: Gateway, host: str) -> None:
+        config = uvicorn.Config(
+            build_app(gateway, public=not ipaddress.ip_address(host).is_loopback),
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=round(gateway.options.drain_timeout),
+        )
+        super().__init__(config)
+
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()  # uvicorn would raise them again, and end us before the workers
+
+
+async def serve_http(
+    gateway: Gateway, listener: socket.socket, start: Callable[[], Awaitable[object]]
+) -> None:
+    """Answer from the first moment, while `start` runs, until a signal. A second one cuts short."""
+    host, port = listener.getsockname()[:2]
+    server = Server(gateway, host)
+    serving = asyncio.create_task(server.serve([listener]))
+    starting = asyncio.ensure_future(start())
+
+    def stop() -> None:
+        if server.should_exit:
+            serving.cancel()
+        else:
+            log.info("stopping once the open requests have finished")
+        server.should_exit = True
+        starting.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+    url = f"http://{join_address(host, port)}"
+    log.info("listening on %s", url)
+    await asyncio.wait([starting])
+    if starting.cancelled() or starting.exception():
+        server.should_exit = True
+    else:
+        log.info("serving %s at %s/v1", gateway.model_name or "the model", url)
+    await asyncio.wait([serving])
+    for task in (starting, serving):
+        if not task.cancelled():
+            task.result()

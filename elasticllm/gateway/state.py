@@ -1,0 +1,66 @@
+"""What the routes of one gateway share."""
+
+import os
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from starlette.exceptions import HTTPException
+
+from elasticllm.client.client import Client
+from elasticllm.client.model import Model
+from elasticllm.core.checks import refuse
+from elasticllm.core.stats import ReshapeReport
+from elasticllm.gateway.admission import Quota
+from elasticllm.gateway.metrics import Metrics
+from elasticllm.gateway.options import GatewayOptions
+
+Reshape = Callable[[int], Awaitable[ReshapeReport]]
+
+
+class Gateway:
+    """Without `reshape`, something else decides the shape: on Kubernetes, the resource."""
+
+    def __init__(
+        self,
+        client: Client,
+        options: GatewayOptions,
+        *,
+        reshape: Reshape | None = None,
+        hold_requests: bool = False,
+    ) -> None:
+        self.client = client
+        self.options = options
+        self.reshape = reshape
+        self.hold_requests = hold_requests
+        self.chat_template = _read_template(options.chat_template)
+        self.request_quota = Quota(options.max_queued_requests, "samples", "--max-queued-requests")
+        self.token_quota = Quota(options.max_queued_tokens, "prompt tokens", "--max-queued-tokens")
+        self.metrics = Metrics(client, lambda: self.model_name or "")
+
+    @property
+    def model_name(self) -> str | None:
+        model = self.client.model
+        return self.options.served_model_name or (model.info.name if model else None)
+
+    async def model(self, asked_for: str | None) -> Model:
+        """Wait until a group serves. In a rollout, the old and the new name are both right."""
+        if name := self.options.served_model_name:
+            _check_name(asked_for, {name})
+        model = await self.client.wait_for_model()
+        if not name:
+            _check_name(asked_for, {group.model.name for group in self.client.directory.groups})
+        return model
+
+
+def _check_name(asked_for: str | None, names: set[str]) -> None:
+    if asked_for and names and asked_for not in names:
+        served = " and ".join(map(repr, sorted(names)))
+        raise HTTPException(404, f"there is no model {asked_for!r:.256}: this server has {served}")
+
+
+def _read_template(text: str | None) -> str | None:
+    if text is None or "{" in text:
+        return text
+    if not os.access(text, os.R_OK) or Path(text).is_dir():
+        refuse("--chat-template", "a Jinja template or a readable file", text)
+    return Path(text).read_text()

@@ -111,14 +111,13 @@ class Actor:
                     for member in action.layout.members
                 )
                 await self._switch(action)
+                await worker(action.layout.leader.address).set_max_width(action.max_width)
             case Reshape():
                 await self._switch(action)
 
     async def _switch(self, action: Form | Reshape) -> None:
-        # Told first, or the new leader would refuse long requests until it is.
-        leader = self._observer.connection(action.layout.leader.address)
-        await leader.set_max_width(action.max_width)
         if isinstance(action, Form):
+            leader = self._observer.connection(action.layout.leader.address)
             report = await leader.reshape(action.layout, expected_epoch=0, reason=action.reason)
             event = Reason.FORMED.because(f"a group of width {report.to_width}: {action.reason}")
         else:

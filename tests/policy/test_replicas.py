@@ -78,7 +78,7 @@ def test_scaling_from_zero_and_back():
 def test_a_rollout_serves_throughout(replicas):
     world = World(min_width=2, max_width=2, min_replicas=replicas, max_replicas=4, spares=1).run(15)
     world.template, world.load = "v2", Load(blocks=10)
-    world.until(lambda: "v1" not in templates(world) or len(world.shape) < replicas, within_s=15)
+    world.until(lambda: "v1" not in templates(world) or len(world.shape) < replicas, within_s=20)
     assert templates(world) == ["v2"] * replicas
     assert len(world.run(10).processes) == 2 * replicas + 1
 

@@ -292,7 +292,9 @@ class World:
             self._set(
                 member.address, layout=layout, shards=member.shards, highest_epoch=layout.epoch
             )
-        members[0].max_width = action.max_width
+        is_new = isinstance(action, Form)
+        source = action if is_new else self.processes[action.old.leader.address]
+        members[0].max_width = source.max_width
         self.backoff.succeed(topic_of(action))
 
     def _disband(self, layout):

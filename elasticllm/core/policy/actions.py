@@ -53,7 +53,6 @@ class Reshape:
     old: Layout
     layout: Layout
     allow_preemption: bool
-    max_width: int
     reason: str
 
 

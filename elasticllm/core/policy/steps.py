@@ -14,6 +14,7 @@ from elasticllm.core.policy.shape import Shape, Target
 from elasticllm.core.policy.thresholds import blocks_in_demand
 from elasticllm.core.spec import Problem, Spec
 
+ROLLOUT_OVERLAP_S = 5.0  # for gateways to find the new groups
 ROLLOUT_STEP_S = 15.0  # for the room that one old group frees to be taken
 ROLLOUT_DRAIN_S = 600.0  # for the requests of an old model, which no new group can continue
 
@@ -173,7 +174,6 @@ class Steps:
                     old=replica.layout,
                     layout=self._layout(replica.name, members, replica.model.num_shards),
                     allow_preemption=width >= replica.width or not is_choice,
-                    max_width=replica.stats.max_width,
                     reason=reason,
                 )
             )
@@ -227,7 +227,7 @@ class Steps:
 
         going = []
         if len(new) >= wanted and (new or self._limits.is_feasible):
-            going = old
+            going = old if quiet_s >= ROLLOUT_OVERLAP_S else []
         elif is_cramped and len(new) + len(old) + self._spec.replace_in_place <= wanted:
             pass
         elif is_cramped and (new or self._spec.replace_in_place) and quiet_s >= ROLLOUT_STEP_S:

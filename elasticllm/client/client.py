@@ -93,7 +93,7 @@ class Client:
         await self.directory.refresh()
         return describe(self.directory)
 
-    async def wait_for_model(self) -> Model:
+    async def wait_for_model(self, timeout: float | None = None) -> Model:
         """Return the model once a group serves it, as the next one may have other limits."""
         self.check_open()
         if self.model and self._serving:
@@ -102,7 +102,7 @@ class Client:
         self._model_waiters.add(waiter)
         self.directory.hurry()
         try:
-            return await asyncio.wait_for(waiter, self._wait_s)
+            return await asyncio.wait_for(waiter, timeout or self._wait_s)
         except TimeoutError:
             raise self.router.no_group_error() from None
         finally:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from elasticllm.client.client import Client
-from elasticllm.client.tokenizer import import_auto_tokenizer
+from elasticllm.client.tokenizer import FETCH_TIMEOUT_S, import_auto_tokenizer
 from elasticllm.control.local import LocalDeployment
 from elasticllm.core.checks import check_int
 from elasticllm.core.spec import Spec
@@ -37,7 +37,7 @@ class LocalModel:
                 asyncio.get_running_loop().run_in_executor(None, import_auto_tokenizer)
             await self.deployment.start()
             await self.client.start()
-            await self.client.wait_for_model()
+            await self.client.wait_for_model(FETCH_TIMEOUT_S)
         except BaseException:
             await self.close()
             raise

@@ -9,6 +9,7 @@ import functools
 import json
 import os
 import sys
+import time
 import uuid
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
@@ -156,9 +157,10 @@ class MockWorker(worker_pb2_grpc.WorkerServicer):
             while self.group and not any(
                 self.poison in running.request.prompt_token_ids for running in live.values()
             ):
+                step_ends = time.monotonic() + self.step_s
                 if (message := self._step(live)).ByteSize():
                     yield message
-                await asyncio.sleep(self.step_s)
+                await asyncio.sleep(step_ends - time.monotonic())
             if not self.group and self._moved_to:
                 yield pb.GenerateResponse(moved_to=self._moved_to)
             await context.abort(grpc.StatusCode.UNAVAILABLE, "this worker leads no group")

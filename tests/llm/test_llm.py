@@ -1,0 +1,134 @@
+"""`LLM` over real workers. All tests share one, and leave it at width 1."""
+
+import asyncio
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from elasticllm import LLM, SamplingParams
+from elasticllm.core import errors
+from tests.support.workers import wait_until
+
+PROMPTS = ["The capital of France is", "中文 🙂", {"prompt_token_ids": [5, 6, 7]}]
+GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+ENDLESS = SamplingParams(max_tokens=2000, ignore_eos=True, n=2)
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_chat_llama):
+    with LLM(
+        tiny_chat_llama,
+        dtype=torch.float32,
+        worker_memory="128MiB",
+        max_tensor_parallel_size=2,
+        spares=1,
+        autoscale=False,
+    ) as llm:
+        yield llm
+
+
+def tokens(results):
+    return [[output.token_ids for output in result.outputs] for result in results]
+
+
+def wait_for_running(llm, wanted):
+    wait_until(lambda: any(group["running"] for group in llm.status()["groups"]) == wanted)
+
+
+def test_results_come_in_order_with_text_and_metrics(llm):
+    lengths = [9, 1, 5]
+    params = [SamplingParams(max_tokens=n, ignore_eos=True, logprobs=1) for n in lengths]
+    began = time.time()
+    results = llm.generate(PROMPTS, params)
+    tokenizer = llm.get_tokenizer()
+    assert [result.prompt for result in results] == [*PROMPTS[:2], None]
+    assert results[1].prompt_token_ids == tokenizer.encode(PROMPTS[1])
+    for result, length in zip(results, lengths, strict=True):
+        (output,), metrics = result.outputs, result.metrics
+        assert (len(output.token_ids), len(output.logprobs)) == (length, length)
+        assert output.text == tokenizer.decode(output.token_ids, skip_special_tokens=True)
+        assert began - 1 < metrics.arrival_time < metrics.first_token_time <= metrics.finished_time
+        assert 0 <= metrics.time_in_queue <= metrics.finished_time - metrics.arrival_time
+
+
+def test_chat_renders_as_transformers_does(llm):
+    chats = [[{"role": "user", "content": text}] for text in ("Hello", "Bye")]
+    expected = llm.get_tokenizer().apply_chat_template(chats, add_generation_prompt=True)
+    assert [r.prompt_token_ids for r in llm.chat(chats, GREEDY)] == expected["input_ids"]
+    assert len(llm.chat(chats[0], GREEDY)) == 1
+
+
+@pytest.mark.parametrize(
+    ("prompts", "params", "cause"),
+    [
+        ([[1, 2]], None, "prompt_token_ids"),
+        ([{"prompt_token_ids": [1.5]}], None, "token ids"),
+        ([{"prompt": "a", "multi_modal_data": {}}], None, "must be a string"),
+        (["fine", ""], None, "empty"),
+        (["a", "b"], [GREEDY], "each of the 2 prompts"),
+        ("a", {"temperature": 0}, "SamplingParams"),
+        ("a", SamplingParams(max_tokens=2048), "2049 tokens"),
+    ],
+)
+def test_bad_input_names_its_cause(llm, prompts, params, cause):
+    with pytest.raises(ValueError, match=cause):
+        llm.generate(prompts, params)
+
+
+async def test_it_works_inside_a_running_loop_and_from_many_threads(llm):
+    expected = tokens(llm.generate(PROMPTS, GREEDY))
+    results = await asyncio.gather(*(asyncio.to_thread(llm.generate, p, GREEDY) for p in PROMPTS))
+    assert [tokens(result)[0] for result in results] == expected
+
+
+def test_reshapes_from_another_thread_change_no_token(llm):
+    params = SamplingParams(seed=1, n=2, max_tokens=60, ignore_eos=True)
+    expected = tokens(llm.generate(PROMPTS, params))
+    with ThreadPoolExecutor() as pool:
+        reshapes, rounds = pool.submit(lambda: [llm.reshape(2), llm.reshape(1)]), 0
+        while not reshapes.done():
+            assert tokens(llm.generate(PROMPTS, params)) == expected
+            rounds += 1
+    assert rounds
+    assert [(r.to_width, r.bytes_moved > 0) for r in reshapes.result()] == [(2, True), (1, True)]
+    assert [(r["from"], r["to"]) for r in llm.status()["reshapes"]] == [([1], [2]), ([2], [1])]
+    with pytest.raises(errors.InvalidArgumentError):
+        llm.reshape(3)
+
+
+def test_after_ctrl_c_the_requests_are_gone_and_the_next_call_works(llm):
+    def interrupt():
+        wait_for_running(llm, True)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with ThreadPoolExecutor() as pool, pytest.raises(KeyboardInterrupt):
+        pool.submit(interrupt)
+        llm.generate(PROMPTS * 50, ENDLESS)
+    signal.signal(signal.SIGINT, previous)
+    wait_for_running(llm, False)
+    assert len(llm.generate(PROMPTS, GREEDY)) == 3
+
+
+def test_a_shard_leaves_and_comes_back(llm):
+    expected = tokens(llm.generate(PROMPTS, GREEDY))
+    (worker,) = llm.workers
+    before = worker.memory().weight_bytes
+    tensors = worker.export_shards([0])
+    worker.delete_shards([0])
+    assert worker.memory().weight_bytes < 0.85 * before
+    with pytest.raises(errors.FailedPreconditionError, match="shard"):
+        llm.generate(PROMPTS, GREEDY)
+    with pytest.raises(errors.NotFoundError):
+        worker.export_shards([0])
+    with pytest.raises(errors.InvalidArgumentError, match="float32"):
+        worker.append_shards([0], {name: tensor.bfloat16() for name, tensor in tensors.items()})
+    with pytest.raises(errors.InvalidArgumentError, match="dtype of"):
+        worker.append_shards([0], {name: tensor.double() for name, tensor in tensors.items()})
+    worker.append_shards([0], tensors)
+    assert worker.memory().weight_bytes == before
+    assert tokens(llm.generate(PROMPTS, GREEDY)) == expected

@@ -13,6 +13,7 @@ from typing import Annotated
 
 import typer
 
+from elasticllm.cli.remote import DEFAULT_URL, ApiKey, Url
 from elasticllm.core.checks import check_int, check_number
 from elasticllm.replay.output import check_writable
 from elasticllm.replay.progress import print_summary, progress_bar
@@ -30,8 +31,8 @@ class TooLong(StrEnum):
 
 def replay(
     trace: Annotated[Path, typer.Argument(help="An Azure, BurstGPT or Mooncake trace.")],
-    url: Annotated[str, typer.Option(help="The server.")] = "http://127.0.0.1:8000",
-    api_key: Annotated[str | None, typer.Option(envvar="ELASTICLLM_API_KEY")] = None,
+    url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
     limit: Annotated[
         int | None, typer.Option(metavar="ROWS", help="Read only the file's first rows.")
     ] = None,

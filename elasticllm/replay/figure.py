@@ -57,7 +57,7 @@ def draw_runs(runs: Mapping[str, Results]) -> Figure:
         _draw_samples(width, cache, run, start)
         _draw_arrivals(arrivals, run, start, bins)
         _draw_latencies(latency, run, start)
-        _mark_reshapes([width, cache, arrivals, latency], run, start)
+        _mark_reshapes([width, cache, arrivals, latency], run, start, longest)
         latency.set_xlabel("Time (s)")
     for axes, label in zip(grid[:, 0], _LABELS, strict=True):
         axes.set_ylabel(label)
@@ -84,7 +84,7 @@ def _draw_samples(width: Axes, cache: Axes, run: Results, start: float) -> None:
     if run.worker_records and run.worker_records != run.tp_level_records:
         workers = np.take(run.worker_records, order)
         width.step(times, workers, ":", where="post", color=_BLUE, label="workers in use")
-        width.legend(loc="lower right", fontsize=8)
+        width.legend(loc="lower left", fontsize=8)
     cache.plot(times, np.take(run.cache_usage_records, order), color=_GREEN)
 
 
@@ -112,14 +112,14 @@ def _draw_latencies(axes: Axes, run: Results, start: float) -> None:
         key.set_markersize(6)
 
 
-def _mark_reshapes(column: list[Axes], run: Results, start: float) -> None:
+def _mark_reshapes(column: list[Axes], run: Results, start: float, longest: float) -> None:
     few = len(run.reshapes) <= _MOST_LABELLED_RESHAPES
     for index, reshape in enumerate(run.reshapes):
         moment = reshape.time - start
         for axes in column if few else column[:1]:
             axes.axvline(moment, color=_GREY, linestyle="--", linewidth=0.7, zorder=1)
         if few:
-            late = reshape.time > start + 0.7 * (run.span[1] - start)
+            late = moment > 0.7 * longest
             column[0].annotate(
                 f"{reshape.change}, pause {format_seconds(reshape.pause_s)}",
                 (moment, 1),

@@ -55,6 +55,6 @@ def _page(runs: Mapping[str, Results], svg: str) -> str:
 
 
 def _describe(run: Results) -> dict[str, str]:
-    settings = (f"{name} {value}" for name, value in run.settings.items() if value is not None)
+    settings = (f"{name}={value}" for name, value in run.settings.items() if value is not None)
     facts = {"Source": run.source, "Model": run.model, "Settings": ", ".join(settings)}
     return {heading: text for heading, text in facts.items() if text}

@@ -12,7 +12,8 @@ from elasticllm.replay.server import CallError, Model, Server, State, Timing
 from elasticllm.replay.trace import Row
 from elasticllm.replay.workload import Workload
 
-SAMPLE_INTERVAL_S = 0.25
+_SAMPLE_INTERVAL_S = 0.25
+_SETTLED_SAMPLES = 8  # a reshape is reported a little after the width has changed
 
 
 @dataclass
@@ -54,8 +55,8 @@ class Replay:
             tasks.create_task(self._sample_during(sending, on_sample))
         deadline = self._now() + settle_s
         await self._sample(on_sample)
-        while self._now() < deadline and not _within(self.record.samples[-1][1], first):
-            await asyncio.sleep(SAMPLE_INTERVAL_S)
+        while self._now() < deadline and not self._back_to(first):
+            await asyncio.sleep(_SAMPLE_INTERVAL_S)
             await self._sample(on_sample)
         self._complete = True
 
@@ -102,6 +103,12 @@ class Replay:
     def _now(self) -> float:
         return round(time.monotonic() - self._start, 6)
 
+    def _back_to(self, first: State) -> bool:
+        return all(
+            0 < state.width <= first.width and state.workers <= first.workers
+            for _, state in self.record.samples[-_SETTLED_SAMPLES:]
+        )
+
     async def _send_all(self, rows: Sequence[Row]) -> None:
         async with asyncio.TaskGroup() as requests:
             for index, row in enumerate(rows):
@@ -124,7 +131,7 @@ class Replay:
 
     async def _sample_during(self, sending: asyncio.Task[None], on_sample: OnSample) -> None:
         while True:
-            await asyncio.wait([sending], timeout=SAMPLE_INTERVAL_S)
+            await asyncio.wait([sending], timeout=_SAMPLE_INTERVAL_S)
             if sending.done():
                 return
             await self._sample(on_sample)
@@ -144,7 +151,3 @@ class Replay:
                 self._known_reshapes.append(reshape)
                 self.record.reshapes.append(reshape.model_copy(update={"time": now}))
         self.record.samples.append((now, replace(state, reshapes=[])))
-
-
-def _within(state: State, first: State) -> bool:
-    return 0 < state.width <= first.width and state.workers <= first.workers

@@ -147,9 +147,10 @@ def test_settling_records_the_way_back(replay, server):
 
     server.respond = widen
     _, results = replay([(0, 4, 1)], "--settle", 200)
-    assert results["tp_level_records"][-2:] == [3, 1]
+    widths = results["tp_level_records"]
+    assert (widths.count(3), widths[-1]) == (4, 1)
     assert [(each["from"], each["to"]) for each in results["reshapes"]] == [([1], [3]), ([3], [1])]
-    assert results["reshapes"][1]["time"] == results["timestamps"][-1]
+    assert results["reshapes"][1]["time"] == results["timestamps"][widths.index(3) + 4]
 
 
 def test_a_missed_sample_does_not_end_the_run(replay, server):

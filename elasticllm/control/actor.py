@@ -110,8 +110,9 @@ class Actor:
                     worker(member.address).load_model(action.options, member.shards, action.peers)
                     for member in action.layout.members
                 )
-                await self._switch(action)
+                # Told first, or it would refuse long requests in its first moments.
                 await worker(action.layout.leader.address).set_max_width(action.max_width)
+                await self._switch(action)
             case Reshape():
                 await self._switch(action)
 

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from math import inf
@@ -76,6 +75,9 @@ class Controller:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(INTERVAL_S):
                         await self._woken.wait()
+        except Exception:
+            logger.exception("the controller has stopped")
+            raise
         finally:
             self._is_stopped = True
             for waiter in self._waiters:
@@ -106,7 +108,9 @@ class Controller:
             self._pin = (width, inf)
             self._actor.backoff.clear()
             try:
-                await self._until(lambda seen: self._has_reached(width, seen))
+                self.wake()
+                while not self._has_reached(width, await self._next_round()):
+                    pass
             except BaseException:
                 self._pin = pin
                 raise
@@ -127,11 +131,6 @@ class Controller:
         if seen.failures and self.status.degraded:
             raise as_error(self.status.degraded)
         return False
-
-    async def _until(self, is_done: Callable[[Observation], bool]) -> None:
-        self.wake()
-        while not is_done(await self._next_round()):
-            pass
 
     async def _next_round(self) -> Observation:
         """Wait for a round that begins after this call, and return what it saw."""

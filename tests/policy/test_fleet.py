@@ -95,6 +95,14 @@ def test_a_frozen_worker_is_stopped_after_8_s_and_not_before():
     assert (world.run(15).shape, world.reasons) == ([2], (None, None))
 
 
+def test_a_unit_with_a_dead_worker_serves_on_until_its_group_has_moved():
+    world = widened(4, unit_size=4, nodes={"a1": 1})
+    world.kill(world.leaders[0])
+    assert world.run(3).shape == [3]
+    world.run(300, serving=True).nodes["a2"] = 1
+    assert places(world.run(15, serving=True).processes.values()) == ["a2"] * 4
+
+
 def test_workers_that_keep_crashing_are_started_ever_less_often():
     world = World()
     for _ in range(600):

@@ -28,7 +28,7 @@ def random_spec(rng, floor, unit_size):
 
 
 def disturb(world, rng):
-    running = [p for p in world.processes.values() if p.stats.model and not p.listed.ended]
+    running = [p for p in world.processes.values() if p.stats.model and not p.died_at]
     match rng.choice(["load", "load", "load", "restart", "rollout", "kill", "freeze", "terminate"]):
         case "load":
             world.load = Load(
@@ -56,8 +56,10 @@ def run_within_bounds(world, seconds, floor):
                 current = [g for g in whole if g[0].listed.template == world.template]
                 assert len(current) < spec.max_replicas
             if isinstance(action, Start) and spec.max_workers:
-                staying = sum(not p.stats.leaving for p in world.processes.values())
-                assert staying + action.units * world.unit_size <= spec.max_workers
+                whole = {p.listed.unit for p in world.processes.values()} - {
+                    p.listed.unit for p in world.processes.values() if p.stats.leaving or p.died_at
+                }
+                assert (len(whole) + action.units) * world.unit_size <= spec.max_workers
 
 
 def run_until_quiet(world, floor):

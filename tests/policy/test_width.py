@@ -99,6 +99,12 @@ def test_a_short_peak_of_usage_changes_nothing():
     assert not world.run(100).done(object, since=15)
 
 
+def test_a_shortage_from_before_the_reshape_does_not_widen_again():
+    world = World(max_width=4).run(15)
+    world.load = Load(blocks=200, was_short=True)
+    assert (world.run(100).shape, len(world.done(Start))) == ([2], 2)
+
+
 def test_it_does_not_widen_where_that_gains_no_blocks():
     world = World(blocks=(100, 100, 100, 100), max_width=4).run(15)
     world.load = Load(blocks=500)

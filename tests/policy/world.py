@@ -35,6 +35,7 @@ class Load:
     blocks: int = 0
     longest: int = 0
     requests: int = 0  # a group runs 64
+    was_short: bool = False  # a leader says so until its next step
 
 
 @dataclass
@@ -43,6 +44,7 @@ class Process:
     stats: WorkerStats
     runs_at: float | None = None  # None until it has a node
     frozen_at: float | None = None
+    died_at: float | None = None
     max_width: int = 0
 
 
@@ -111,17 +113,21 @@ class World:
         self._running = [(action, due, False) for action, due, _ in self._running]
 
     def kill(self, process):
-        problem = Reason.WORKER_CRASHED.because("killed")
-        process.listed = replace(process.listed, ended=True, problem=problem)
+        """The fleet notices only once a unit's last process is gone."""
+        process.died_at = self.now
         self._disband(process.stats.layout)
+        unit = self._unit_of(process)
+        if all(each.died_at for each in unit):
+            problem = Reason.WORKER_CRASHED.because("killed")
+            for each in unit:
+                each.listed = replace(each.listed, ended=True, problem=problem)
 
     def freeze(self, process):
         process.frozen_at = self.now
 
     def terminate(self, process):
-        for other in self.processes.values():
-            if other.listed.unit == process.listed.unit:
-                other.stats = replace(other.stats, leaving=True)
+        for each in self._unit_of(process):
+            each.stats = replace(each.stats, leaving=True)
 
     # ---- The simulation
 
@@ -133,7 +139,7 @@ class World:
             members = [self.processes.get(address) for address in addresses_of(action)]
             if due <= self.now and not any(p and p.frozen_at is not None for p in members):
                 self._running.remove(entry)
-                if all(p and not p.listed.ended for p in members):
+                if all(p and not p.died_at for p in members):
                     self._finish(action, is_known)
         seen = Observation(
             now=self.now,
@@ -153,6 +159,9 @@ class World:
             assert not addresses_of(action) & self._busy(), f"{action} on a busy worker"
             self.log.append((self.now, action))
             self._running.append((action, self.now + DURATION_S.get(type(action), 0), True))
+
+    def _unit_of(self, process):
+        return [each for each in self.processes.values() if each.listed.unit == process.listed.unit]
 
     def _busy(self):
         return {
@@ -178,8 +187,9 @@ class World:
 
     def _observe(self, process):
         listed = vars(process.listed) | {"leaving": process.listed.node in self.cordoned}
-        if process.listed.ended:
-            return Worker(**listed | {"address": process.listed.name})
+        if process.died_at:
+            listed["address"] = process.listed.name
+            return Worker(**listed, silent_s=self.now - process.died_at, has_answered=True)
         if process.runs_at is None:
             return Worker(**listed | {"problem": Reason.UNSCHEDULABLE.because("no node has room")})
         if self.pull_problem and not process.stats.model:
@@ -205,7 +215,7 @@ class World:
             kv_blocks_used=min(wanted, total),
             kv_blocks_wanted=wanted,
             kv_blocks_longest=longest,
-            short_of_cache=is_short,
+            short_of_cache=is_short or load.was_short,
             running=min(requests, 64) or int(wanted > 0),
             waiting=max(requests - 64, int(is_short)),
             max_width=leader.max_width,
@@ -252,7 +262,7 @@ class World:
 
     def _stop(self, action):
         doomed = [p for p in self.processes.values() if p.listed.unit in action.units]
-        broken = {p.listed.unit for p in doomed if p.listed.ended or p.frozen_at is not None}
+        broken = {p.listed.unit for p in doomed if p.frozen_at is not None}
         assert not any(p.stats.layout and p.listed.unit not in broken for p in doomed), action
         for process in doomed:
             self._disband(process.stats.layout)
@@ -292,8 +302,7 @@ class World:
             self._set(
                 member.address, layout=layout, shards=member.shards, highest_epoch=layout.epoch
             )
-        is_new = isinstance(action, Form)
-        source = action if is_new else self.processes[action.old.leader.address]
+        source = action if isinstance(action, Form) else self.processes[action.old.leader.address]
         members[0].max_width = source.max_width
         self.backoff.succeed(topic_of(action))
 

@@ -64,6 +64,8 @@ def _progress(
         elif isinstance(action, Form):
             width = action.layout.width
             yield Reason.LOADING_MODEL.because(f"for a group of width {width}: {action.reason}")
+    if seen.is_stirring:
+        yield Reason.RESHAPING.because("workers are finishing a call that was made earlier")
     for worker in seen.free:
         if worker.problem and worker.problem.reason == Reason.UNSCHEDULABLE:
             yield Reason.UNSCHEDULABLE.because(f"{worker.unit} waits: {worker.problem.message}")

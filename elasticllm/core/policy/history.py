@@ -53,7 +53,7 @@ class History:
         return self.recent(replica, seconds) if watched_s >= seconds else []
 
     def _model(self, seen: Observation) -> ModelInfo | None:
-        serving = [replica.model for replica in seen.replicas if not replica.is_outdated]
+        serving = [replica.model for replica in seen.up_to_date]
         known = [self.model] if self.model and self.template == seen.template else []
         holders_first = sorted(seen.usable, key=lambda worker: not worker.shards)
         loaded = [worker.model for worker in holders_first if worker.model]

@@ -1,7 +1,7 @@
 """What the controller sees at one moment, and the groups and free workers that follow from it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from elasticllm.core.fleet import FleetWorker
@@ -35,6 +35,11 @@ class Worker(FleetWorker):
         return bool(self.stats and self.stats.busy)
 
     @property
+    def is_occupied(self) -> bool:
+        """By its own account: in a group, a reshape or a load."""
+        return bool(self.stats and (self.stats.layout or self.stats.busy))
+
+    @property
     def model(self) -> ModelInfo | None:
         return self.stats.model if self.stats else None
 
@@ -47,6 +52,9 @@ class Worker(FleetWorker):
         """The members of a group agree in this."""
         assert self.stats and self.model
         return self.stats.device_name, self.stats.version, self.model.model_id
+
+    def can_copy_from(self, other: "Worker") -> bool:
+        return self.kind[1:] == other.kind[1:]
 
     @property
     def member(self) -> Member:
@@ -100,15 +108,28 @@ class Observation:
         return topic in self.failures and self.now < self.failures[topic].retry_at
 
     @cached_property
+    def doomed(self) -> set[str]:
+        """The units with a lost worker, unless it is dead and others there still serve."""
+        working = {w.unit for w in self.workers if w.is_occupied and not w.is_lost}
+        return {w.unit for w in self.workers if w.is_lost and (w.stats or w.unit not in working)}
+
+    @cached_property
     def live(self) -> list[Worker]:
-        """A unit stops as a whole, so one lost worker takes the others of its unit along."""
-        doomed = {worker.unit for worker in self.workers if worker.is_lost}
-        doomed.update(unit for a in self.pending if isinstance(a, Stop) for unit in a.units)
+        """A unit is replaced as a whole, so the others in a lost worker's unit must leave."""
+        damaged = {worker.unit for worker in self.workers if worker.is_lost}
+        gone = self.doomed.union(*(a.units for a in self.pending if isinstance(a, Stop)))
         return [
-            worker
+            replace(worker, leaving=True) if worker.unit in damaged else worker
             for worker in self.workers
-            if worker.unit not in doomed and (worker.stats or not worker.has_answered)
+            if worker.unit not in gone and not worker.is_lost
+            if worker.stats or not worker.has_answered
         ]
+
+    @cached_property
+    def head_count(self) -> int:
+        """What max_workers bounds. Leaving units are left out, or a full fleet could not drain."""
+        leaving = {worker.unit for worker in self.live if worker.is_leaving}
+        return sum(worker.unit not in leaving for worker in self.workers)
 
     @cached_property
     def usable(self) -> list[Worker]:
@@ -146,6 +167,10 @@ class Observation:
         return [found[name] for name in sorted(found)]
 
     @cached_property
+    def up_to_date(self) -> list[Replica]:
+        return [replica for replica in self.replicas if not replica.is_outdated]
+
+    @cached_property
     def outdated(self) -> list[Replica]:
         return [replica for replica in self.replicas if replica.is_outdated]
 
@@ -169,12 +194,17 @@ class Observation:
     @cached_property
     def idle(self) -> list[Worker]:
         """The free workers that can be given something to do now."""
-        return [w for w in self.free if self._is_at_rest(w) and w.stats and not w.stats.layout]
+        return [w for w in self.free if self._is_at_rest(w) and not w.is_occupied]
 
     @cached_property
     def survivors(self) -> list[Worker]:
         """They hold shards in no group: it lost a member, or its forming was cut short."""
         return [w for w in self.free if w.shards and w.address not in self.claimed]
+
+    @cached_property
+    def is_stirring(self) -> bool:
+        """Workers are busy with what this controller did not ask for, such as an earlier one's."""
+        return any(w.is_busy and w.address not in self.claimed for w in self.live)
 
     def _is_at_rest(self, worker: Worker) -> bool:
         answers = worker.stats is not None and not worker.silent_s

@@ -30,7 +30,7 @@ class Shape:
 
 
 def want_shape(spec: Spec, limits: Limits, seen: Observation, history: History) -> Shape:
-    replicas = [r for r in seen.replicas if not r.is_outdated and r.name not in seen.changing]
+    replicas = [replica for replica in seen.up_to_date if replica.name not in seen.changing]
     if not limits.is_feasible:
         return Shape(targets=tuple(Target(replica=r, width=r.width) for r in replicas))
     if seen.pinned_width:
@@ -59,8 +59,8 @@ def _choose_width(
 ) -> Target:
     width, reason = replica.width, ""
     if replica.stats.missing_shards:
-        pass
-    elif seen.pinned_width:
+        return Target(replica=replica, width=width)
+    if seen.pinned_width:
         width, reason = seen.pinned_width, f"width {seen.pinned_width} was asked for"
     elif width < limits.floor:
         width, reason = limits.floor, f"the smallest width allowed is {limits.floor}"
@@ -87,10 +87,13 @@ def _choose_replicas(
     is_demanded = seen.now - history.demand_at <= spec.autoscaling.narrow_after_s
 
     wishes = [
-        (count + bool(seen.survivors), f"{len(seen.survivors)} workers hold shards in no group"),
+        (count + bool(seen.survivors), "workers hold the shards of a group that has ended"),
         (len(seen.outdated), "it replaces a group of an earlier spec"),
         (int(is_demanded), "requests wait for a group"),
-        (spec.min_replicas, f"the fewest replicas allowed is {spec.min_replicas}"),
+        (
+            spec.min_replicas,
+            f"{spec.min_replicas} replicas are asked for" if count else "to serve the model",
+        ),
     ]
     if rules and is_calm and (why := rules.add_replica(replicas)):
         wishes.append((count + 1, why))
@@ -130,19 +133,15 @@ def _share(targets: list[Target], limits: Limits, budget: int, min_replicas: int
     ):
         for index, claim in enumerate(claims):
             room, replica = budget - sum(granted) + granted[index], targets[index].replica
-            lesser = limits.steps(replica.model) if replica else []
-            granted[index] = max(
-                [granted[index], *(w for w in (*lesser, claim) if w <= min(claim, room))]
-            )
+            widths = [claim, *(limits.steps(replica.model) if replica else ())]
+            granted[index] = max([granted[index], *(w for w in widths if w <= min(claim, room))])
 
     shared = []
     for target, width in zip(targets, granted, strict=True):
         if width < min(target.width, target.present_width):
             target = replace(target, reason=f"all groups together may have {limits.budget} workers")
         elif target.present_width < width < target.width:
-            target = replace(
-                target, reason=f"{target.reason}, but only {width} workers are allowed"
-            )
+            target = replace(target, reason=f"{target.reason}, but only width {width} is allowed")
         if width or target.replica:
             shared.append(replace(target, width=width))
     return shared

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from elasticllm.core.layout import Layout, Member, plan_layout
+from elasticllm.core.layout import Layout, plan_layout
 from elasticllm.core.policy import placement
 from elasticllm.core.policy.actions import Action, Form, Reshape, SetMaxWidth, Unload, Warm
 from elasticllm.core.policy.backoff import LOADING, OTHER, STARTING
@@ -10,13 +10,10 @@ from elasticllm.core.policy.history import History
 from elasticllm.core.policy.limits import Limits
 from elasticllm.core.policy.observation import Observation, Replica, Worker
 from elasticllm.core.policy.reasons import Reason
+from elasticllm.core.policy.rollout import due_to_retire
 from elasticllm.core.policy.shape import Shape, Target
 from elasticllm.core.policy.thresholds import blocks_in_demand
 from elasticllm.core.spec import Problem, Spec
-
-ROLLOUT_OVERLAP_S = 5.0  # for gateways to find the new groups
-ROLLOUT_STEP_S = 15.0  # for the room that one old group frees to be taken
-ROLLOUT_DRAIN_S = 600.0  # for the requests of an old model, which no new group can continue
 
 
 def promised_width(spec: Spec, limits: Limits) -> int:
@@ -26,13 +23,12 @@ def promised_width(spec: Spec, limits: Limits) -> int:
 
 
 def correct_max_widths(spec: Spec, limits: Limits, seen: Observation) -> list[Action]:
-    return [
-        SetMaxWidth(address=replica.layout.leader.address, max_width=width)
-        for replica in seen.replicas
-        if replica.is_steady and not seen.backs_off(OTHER)
-        if replica.stats.max_width
-        != (width := 0 if replica.is_outdated else promised_width(spec, limits))
-    ]
+    corrections: list[Action] = []
+    for replica in seen.replicas:
+        width = 0 if replica.is_outdated else promised_width(spec, limits)
+        if replica.stats.max_width != width and replica.is_steady and not seen.backs_off(OTHER):
+            corrections.append(SetMaxWidth(address=replica.layout.leader.address, max_width=width))
+    return corrections
 
 
 class Steps:
@@ -62,13 +58,12 @@ class Steps:
         for target in sorted(shape.targets, key=urgency):
             if not target.replica:
                 self._form(target)
-            elif not target.replica.is_steady:
-                continue
-            elif not target.width:
+            elif target.replica.is_steady and not target.width:
                 self._retire(target.replica, target.reason)
-            else:
+            elif target.replica.is_steady:
                 self._reshape(target.replica, target)
-        self._roll_out(sum(bool(t.width) for t in shape.targets) + len(self._seen.changing))
+        if self._seen.outdated:
+            self._roll_out(sum(bool(t.width) for t in shape.targets) + len(self._seen.changing))
         self._warm_up()
 
     @property
@@ -76,8 +71,7 @@ class Steps:
         seen, most = self._seen, self._spec.max_workers
         if self._coming:
             return all(w.problem and w.problem.reason == Reason.UNSCHEDULABLE for w in self._coming)
-        count = sum(not worker.is_leaving for worker in seen.live)
-        return most is not None and count + seen.unit_size > most
+        return most is not None and seen.head_count + seen.unit_size > most
 
     @property
     def _is_stalled(self) -> bool:
@@ -94,7 +88,8 @@ class Steps:
         self.held += workers
         self.short.append(target)
 
-    def _layout(self, group: str | None, members: list[Member], num_shards: int) -> Layout:
+    def _layout(self, group: str | None, workers: list[Worker], num_shards: int) -> Layout:
+        members = [worker.member for worker in workers]
         self._epoch += 1
         group = group or f"{members[0].worker_id[:8]}-{self._epoch}"
         return plan_layout(group=group, epoch=self._epoch, num_shards=num_shards, workers=members)
@@ -108,72 +103,67 @@ class Steps:
             width = max(width, min(len(holders) + has_gap, self._limits.ceiling))
         workers = placement.pick(self.pool, width)
         # Survivors leave their broken group within moments, and bring their weights.
-        is_early = any(w.is_busy or (w.stats and w.stats.layout) for w in seen.survivors)
+        is_early = any(worker.is_occupied for worker in seen.survivors)
         if not model or len(workers) < self._limits.floor or is_early or seen.backs_off(LOADING):
-            return self._hold(target, workers)
+            self._hold(target, workers)
+            return
         self._take(workers)
         peers = [worker for r in seen.replicas if r.is_steady for worker in r.staying]
         peers += [worker for worker in self.pool if worker.shards]
-        return self.actions.append(
+        self.actions.append(
             Form(
-                layout=self._layout(None, [worker.member for worker in workers], model.num_shards),
+                layout=self._layout(None, workers, model.num_shards),
                 options=self._options,
-                peers=tuple(w.member.address for w in peers if w.kind[1:] == workers[0].kind[1:]),
+                peers=tuple(w.member.address for w in peers if workers[0].can_copy_from(w)),
                 max_width=promised_width(self._spec, self._limits),
                 reason=target.reason,
             )
         )
 
     def _reshape(self, replica: Replica, target: Target) -> None:
-        if replica.stats.missing_shards or (
-            target.width == replica.width and not replica.is_draining
-        ):
+        is_there = target.width == replica.width and not replica.is_draining
+        if is_there or replica.stats.missing_shards:
             return
-        others = [w for r in self._seen.replicas if r is not replica for w in r.workers]
-        kept = placement.keep(replica.staying, target.width, others)
-        # A group that moves as a whole may move to another kind of device.
-        pool = [w for w in self.pool if not w.shards and w.kind[1:] == replica.workers[0].kind[1:]]
-        newcomers = (
-            [] if replica.is_outdated else placement.pick(pool, target.width - len(kept), kept)
-        )
         reason = target.reason
         if replica.is_draining:
             leaving = [worker.name for worker in replica.workers if worker.is_leaving]
             reason = f"{', '.join(leaving) or 'a worker'} must leave"
             self.waits.append(Reason.DRAINING.because(reason))
 
-        width = len(kept) + len(newcomers)
-        if width < target.width:
-            is_stalled = replica.is_outdated or self._is_stalled
-            width = self._make_do(replica, width) if is_stalled else 0
-            if not width:
-                self._hold(target, newcomers)
-                if is_stalled:
-                    self._hand_over(replica, reason)
-                return
-            reason += f", and only {len(kept) + len(newcomers)} workers are to be had"
-        workers = (kept + newcomers)[:width]
-        self._take(workers)
+        others = [w for r in self._seen.replicas if r is not replica for w in r.workers]
+        kept = placement.keep(replica.staying, target.width, others)
+        # A group that moves as a whole may move to another kind of device.
+        pool = [w for w in self.pool if not w.shards and w.can_copy_from(replica.workers[0])]
+        newcomers = placement.pick(
+            pool, 0 if replica.is_outdated else target.width - len(kept), kept
+        )
+        workers = kept + newcomers
+        is_stalled = replica.is_outdated or self._is_stalled
+        if len(workers) == target.width:
+            self._move(replica, workers, reason)
+        elif is_stalled and (width := self._make_do(replica, len(workers))):
+            self._move(replica, workers[:width], f"{reason}, and no more workers are to be had")
+        else:
+            self._hold(replace(target, reason=reason), newcomers)
+            if is_stalled:
+                self._hand_over(replica, reason)
 
-        by_hand = width == self._seen.pinned_width and not replica.is_draining
-        longest, blocks = replica.stats.kv_blocks_longest, replica.blocks(width)
+    def _move(self, replica: Replica, workers: list[Worker], reason: str) -> None:
+        self._take(workers)
+        width, blocks = len(workers), replica.blocks(len(workers))
+        by_hand = width == self._seen.pinned_width  # then the leader refuses what does not fit
         if self._seen.backs_off(replica.name):
             self.waits.append(Reason.BACKING_OFF.because(f"the reshape will be retried: {reason}"))
-        elif width < replica.width and longest > blocks and not by_hand:
+        elif width < replica.width and replica.stats.kv_blocks_longest > blocks and not by_hand:
             why = f"a live request needs more than the {blocks} KV blocks of width {width}"
             self.waits.append(Reason.WAITING_FOR_REQUESTS.because(f"{reason}, but {why}"))
         else:
-            held = replica.layout.shards_of
-            members = [replace(w.member, shards=held(w.member.worker_id)) for w in workers]
-            # Narrowing by choice gives way to live requests. Any other change must happen.
-            is_choice = by_hand or (
-                not replica.is_draining and replica.width <= self._limits.ceiling
-            )
+            must_happen = replica.is_draining or replica.width > self._limits.ceiling
             self.actions.append(
                 Reshape(
                     old=replica.layout,
-                    layout=self._layout(replica.name, members, replica.model.num_shards),
-                    allow_preemption=width >= replica.width or not is_choice,
+                    layout=self._layout(replica.name, workers, replica.model.num_shards),
+                    allow_preemption=width > replica.width or must_happen,
                     reason=reason,
                 )
             )
@@ -181,33 +171,24 @@ class Steps:
     def _make_do(self, replica: Replica, workers: int) -> int:
         """The width to take with fewer workers than wanted, or 0 if that is no improvement."""
         if not replica.is_draining:
-            steps = self._limits.steps(replica.model) if self._limits.is_feasible else []
-            return max((w for w in steps if replica.width < w <= workers), default=0)
-        need = max(1, blocks_in_demand(replica.stats), replica.stats.kv_blocks_longest)
-        is_allowed = workers >= min(self._spec.min_width, replica.width)
-        return (
-            workers
-            if is_allowed and replica.blocks(workers) >= min(need, replica.stats.kv_blocks_total)
-            else 0
-        )
+            steps = self._limits.steps(replica.model)
+            return max((width for width in steps if replica.width < width <= workers), default=0)
+        if workers < min(self._spec.min_width, replica.width):
+            return 0
+        stats = replica.stats
+        need = min(max(1, blocks_in_demand(stats), stats.kv_blocks_longest), stats.kv_blocks_total)
+        return workers if replica.blocks(workers) >= need else 0
 
     def _hand_over(self, replica: Replica, reason: str) -> None:
         """A worker that got SIGTERM goes in any case: let it, if another group can take over."""
-        longest = replica.stats.kv_blocks_longest
-        if any(w.stats and w.stats.leaving for w in replica.workers) and any(
-            not other.is_draining and other.stats.kv_blocks_total >= longest
-            for other in self._heirs(replica)
-        ):
-            self._retire(replica, f"{reason}, and no other worker is to be had")
-
-    def _heirs(self, replica: Replica) -> list[Replica]:
-        """The groups that can continue this one's requests."""
-        return [
-            other
+        has_heir = any(
+            other.model.model_id == replica.model.model_id
+            and other.stats.kv_blocks_total >= replica.stats.kv_blocks_longest
+            and not (other.is_draining or other.stats.missing_shards)
             for other in self._seen.replicas
-            if other is not replica and other.model.model_id == replica.model.model_id
-            if not other.stats.missing_shards
-        ]
+        )
+        if has_heir and any(worker.stats and worker.stats.leaving for worker in replica.workers):
+            self._retire(replica, f"{reason}, and no other worker is to be had")
 
     def _retire(self, replica: Replica, reason: str) -> None:
         if self._seen.backs_off(OTHER):
@@ -217,33 +198,18 @@ class Steps:
             self.actions.append(Unload(addresses=addresses, reason=reason))
 
     def _roll_out(self, wanted: int) -> None:
-        seen, old = self._seen, self._seen.outdated
-        if not old:
-            return
-        new = [replica for replica in seen.replicas if not replica.is_outdated]
-        quiet_s = seen.now - self._history.regrouped_at
+        spec, seen = self._spec, self._seen
+        serving = len(seen.up_to_date)
+        self.waits.append(Reason.ROLLING_OUT.because(f"{serving} of {wanted} new groups serve"))
         is_cramped = bool(self.short) and self._has_no_room
-        self.waits.append(Reason.ROLLING_OUT.because(f"{len(new)} of {wanted} new groups serve"))
-
-        going = []
-        if len(new) >= wanted and (new or self._limits.is_feasible):
-            going = old if quiet_s >= ROLLOUT_OVERLAP_S else []
-        elif is_cramped and len(new) + len(old) + self._spec.replace_in_place <= wanted:
-            pass
-        elif is_cramped and (new or self._spec.replace_in_place) and quiet_s >= ROLLOUT_STEP_S:
-            going = [min(old, key=lambda replica: replica.stats.kv_blocks_used)]
-        if is_cramped and not (new or self._coming or self._spec.replace_in_place):
+        if is_cramped and not (serving or self._coming or spec.replace_in_place):
             self.blocked = Reason.ROLLOUT_BLOCKED.because(
-                f"the old and the new group do not fit in {self._spec.max_workers} workers "
-                f"together: raise max_workers, or allow replacing in place"
+                f"the old and the new group do not fit in {spec.max_workers} workers together: "
+                f"raise max_workers, or allow replacing in place"
             )
-        for replica in old:
-            # With no new group, nothing draws requests away, so waiting for them is in vain.
-            is_done = not (new and replica.stats.running + replica.stats.waiting)
-            has_heir = any(not heir.is_outdated for heir in self._heirs(replica))
-            if not replica.is_steady:
-                continue
-            if replica in going and (is_done or has_heir or quiet_s >= ROLLOUT_DRAIN_S):
+        due = due_to_retire(spec, seen, self._history, wanted=wanted, is_cramped=is_cramped)
+        for replica in (replica for replica in seen.outdated if replica.is_steady):
+            if replica in due and self._limits.is_feasible:
                 self._retire(replica, "the spec has changed")
             else:
                 self._reshape(replica, Target(replica=replica, width=replica.width))

@@ -34,7 +34,9 @@ def plan_supply(
         if not isinstance(action, Warm)
         for address in addresses_of(action)
     } | seen.engaged
-    in_use = {w.unit for w in seen.live if w.address in busy or (w.stats and w.stats.layout)}
+    # One that is occupied unasked may be in a reshape that an earlier controller began.
+    busy |= {w.address for w in seen.live if w.address and w.is_occupied} - seen.claimed
+    in_use = {worker.unit for worker in seen.live if worker.address in busy}
     return (
         _stop_lost(seen)
         or _stop_obsolete(seen, in_use)
@@ -50,7 +52,7 @@ def _stop(workers: Iterable[Worker], reason: str, problem: Problem | None = None
 
 
 def _stop_lost(seen: Observation) -> Stop | None:
-    lost = [worker for worker in seen.workers if worker.is_lost]
+    lost = [worker for worker in seen.workers if worker.is_lost and worker.unit in seen.doomed]
     for worker in lost:
         if worker.problem and worker.ended:
             return _stop(lost, worker.problem.message, worker.problem)
@@ -61,8 +63,6 @@ def _stop_lost(seen: Observation) -> Stop | None:
 
 
 def _stop_obsolete(seen: Observation, in_use: set[str]) -> Stop | None:
-    # A busy one may be joining a reshape that an earlier controller began.
-    in_use = in_use | {worker.unit for worker in seen.live if worker.is_busy}
     obsolete = (w for w in seen.live if w not in seen.usable and w.unit not in in_use)
     return _stop(obsolete, "they are leaving or of an earlier spec, and hold no group")
 
@@ -75,16 +75,14 @@ def _start(
         missing = min(missing, FIRST_WORKERS - len(seen.usable))
     units = ceil(missing / seen.unit_size)
     if spec.max_workers is not None:
-        staying = sum(not worker.is_leaving for worker in seen.workers)
-        units = min(units, (spec.max_workers - staying) // seen.unit_size)
+        units = min(units, (spec.max_workers - seen.head_count) // seen.unit_size)
     if units <= 0 or seen.backs_off(STARTING):
         return None
     if not steps.short:
-        return Start(units=units, reason=f"{missing} more workers are wanted, spares included")
+        return Start(units=units, reason=f"{len(seen.usable) + missing} workers are wanted in all")
     target = steps.short[0]
     near = target.replica.staying if target.replica else steps.held
-    reason = target.reason or "a worker must leave"
-    return Start(units=units, near=tuple(dict.fromkeys(w.unit for w in near)), reason=reason)
+    return Start(units=units, near=tuple(dict.fromkeys(w.unit for w in near)), reason=target.reason)
 
 
 def _give_back(spec: Spec, steps: Steps, seen: Observation, in_use: set[str]) -> Stop | None:
@@ -113,8 +111,9 @@ def _give_back(spec: Spec, steps: Steps, seen: Observation, in_use: set[str]) ->
 
 
 def _stop_surplus(shape: Shape, steps: Steps, seen: Observation, in_use: set[str]) -> Stop | None:
-    is_changing = any(isinstance(a, Form | Reshape) for a in (*seen.pending, *steps.actions))
-    if is_changing or not all(replica.is_steady for replica in seen.replicas):
+    if seen.is_stirring or any(
+        isinstance(a, Form | Reshape) for a in (*seen.pending, *steps.actions)
+    ):
         return None
     growth = sum(
         max(0, target.width - (len(target.replica.staying) if target.replica else 0))

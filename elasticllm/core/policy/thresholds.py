@@ -82,7 +82,7 @@ class Thresholds:
             return None
         if stats.kv_blocks_longest > total:
             why = f"a request needs {stats.kv_blocks_longest} KV blocks of {total}"
-        elif stats.short_of_cache:
+        elif self._is_short(stats):
             why = f"requests wait for room, and want {stats.kv_blocks_wanted} KV blocks of {total}"
         else:
             window = self.history.throughout(replica, rules.widen_after_s)
@@ -121,8 +121,14 @@ class Thresholds:
                     break
         return width
 
+    def _is_short(self, stats: GroupStats) -> bool:
+        """The numbers must agree: after a reshape the flag is out of date until a step has run."""
+        need = max(blocks_in_demand(stats), stats.kv_blocks_longest)
+        line = self.spec.autoscaling.widen_above * stats.kv_blocks_total
+        return stats.short_of_cache and need >= line
+
     def _is_pressed(self, stats: GroupStats) -> bool:
-        return stats.short_of_cache or stats.cache_usage >= self.spec.autoscaling.widen_above
+        return self._is_short(stats) or stats.cache_usage >= self.spec.autoscaling.widen_above
 
     def _is_saturated(self, replica: Replica, stats: GroupStats) -> bool:
         can_widen = stats.short_of_cache and self._wider(replica, stats) > replica.width

@@ -1,71 +1,106 @@
-"""Reads the slices of a safetensors checkpoint that some shards need, and no others."""
+"""A checkpoint's tensors, under whatever prefixes its trainer left on their keys."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+import re
+from typing import NamedTuple
 
-from safetensors import SafetensorError, safe_open
+import torch
 from torch import Tensor
 
 from elasticllm.core.errors import InvalidArgumentError
+from elasticllm_worker.loading.formats import FLOAT_TYPES, WeightFile, open_weights
 from elasticllm_worker.loading.repository import Repository
-from elasticllm_worker.models.sharding import Param, Sharding, Source
+from elasticllm_worker.models.sharding import Axis, Param, Sharding, Source
 
-SINGLE_FILE = "model.safetensors"
-# Recomputed from the configuration, or the embedding again.
-HARMLESS_EXTRAS = ("inv_freq", "lm_head.weight")
+# Modules around the model, and those that torch.compile, FSDP and checkpointing put inside it too.
+_WRAPPERS = re.compile(
+    r"^((model|llama|transformer|module|_orig_mod|_\w+_wrapped_module)\.)+"
+    r"|(?<=\.)(_orig_mod|_\w+_wrapped_module)\."
+)
+# Buffers that older versions of `transformers` saved, and that follow from the configuration.
+_STALE = re.compile(r"(^|\.)(inv_freq|(cos|sin)_cached|attn\.(masked_)?bias|decoder\.version)$")
+
+
+def _bare(key: str) -> str:
+    return _WRAPPERS.sub("", key)
+
+
+class _Stored(NamedTuple):
+    file: WeightFile
+    key: str
 
 
 class Checkpoint:
-    """Opening checks every tensor's name and shape, so no model runs on part of its weights."""
+    """Keep it only while reading: it may hold files mapped."""
 
-    def __init__(self, repository: Repository, params: list[Param], sharding: Sharding) -> None:
-        index = repository.read_json(f"{SINGLE_FILE}.index.json", required=False)
-        names = sorted(set(index.get("weight_map", {}).values())) or [SINGLE_FILE]
-        self._paths: dict[str, Path] = {}
-        shapes = {}
-        for path in map(repository.require, names):
-            with _opened(path) as file:
-                for key in file.keys():  # noqa: SIM118 (not a dict)
-                    self._paths[key], shapes[key] = path, file.get_slice(key).get_shape()
+    def __init__(self, repository: Repository) -> None:
+        self._tensors: dict[str, _Stored] = {}
+        for file in map(open_weights, repository.weight_files()):
+            for key in file.headers:
+                if other := self._tensors.get(_bare(key)):
+                    raise InvalidArgumentError(
+                        f"the checkpoint has both {other.key} and {key}: remove one"
+                    )
+                if not _STALE.search(_bare(key)):
+                    self._tensors[_bare(key)] = _Stored(file, key)
+
+    def _copies(self, source: Source) -> list[_Stored]:
+        keys = (_bare(key) for key in (source.key, source.twin) if key)
+        return [self._tensors[key] for key in keys if key in self._tensors]
+
+    def check(self, params: list[Param], sharding: Sharding) -> None:
+        """Account for every tensor, so that no model runs on part of its weights."""
+        unexplained = dict(self._tensors)
         for param in params:
             units = len(sharding.units(param.axis, sharding.all_shards))
             for source in param.sources:
-                wanted = [units * source.rows, *param.row_shape][:: -1 if source.transposed else 1]
-                if (found := shapes.pop(source.key, None)) != wanted:
+                shape = (source.parts * units * source.rows, *param.row_shape)
+                if not (copies := self._copies(source)):
                     raise InvalidArgumentError(
-                        f"config.json asks for {source.key} of shape {wanted}, but the checkpoint "
-                        + ("lacks it" if found is None else f"has {found}")
+                        f"the checkpoint lacks {source.key}, which config.json asks for"
                     )
-        if extra := [key for key in shapes if not key.endswith(HARMLESS_EXTRAS)]:
+                for stored in copies:
+                    _check_header(stored, shape[::-1] if source.transposed else shape, param.axis)
+                    unexplained.pop(_bare(stored.key), None)
+        if keys := [stored.key for stored in unexplained.values()]:
+            more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
             raise InvalidArgumentError(
-                f"the checkpoint has {len(extra)} tensors that config.json does not explain, such "
-                f"as {extra[0]}"
+                f"the checkpoint has {', '.join(keys[:3])}{more}, which config.json does not "
+                "explain: use the config.json that was saved with it, or remove them"
             )
 
     def read(self, param: Param, units: range, into: Tensor) -> None:
         """Fill `into`, of [units, *param.unit_shape]."""
         parts = into.split([source.rows for source in param.sources], dim=1)
         for source, part in zip(param.sources, parts, strict=True):
-            rows = self._rows(source, units).to(into.device)
-            part.copy_((rows.T if source.transposed else rows).unflatten(0, part.shape[:2]))
-
-    def _rows(self, source: Source, units: range) -> Tensor:
-        rows = slice(units.start * source.rows, units.stop * source.rows)
-        # Opened anew each time: the pages of a mapped file count as resident until it is closed.
-        with _opened(self._paths[source.key]) as file:
-            whole = file.get_slice(source.key)
-            tensor: Tensor = whole[:, rows] if source.transposed else whole[rows]
-            return tensor
+            rows, *twins = (_rows(stored, source, units) for stored in self._copies(source))
+            if not all(torch.equal(rows, twin) for twin in twins):
+                raise InvalidArgumentError(
+                    f"config.json ties {source.twin} to {source.key}, but they differ in the "
+                    "checkpoint: set tie_word_embeddings to false"
+                )
+            rows = rows.to(into.device)
+            part.copy_((rows.t() if source.transposed else rows).unflatten(0, part.shape[:2]))
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            yield file
-    except SafetensorError as error:
+def _check_header(stored: _Stored, wanted: tuple[int, ...], axis: Axis | None) -> None:
+    shape, dtype = stored.file.headers[stored.key]
+    if dtype not in FLOAT_TYPES:
         raise InvalidArgumentError(
-            f"{path} is damaged or cut short ({error}): get it again"
-        ) from None
+            f"{stored.key} is of type {dtype}, and quantized checkpoints are not supported: use a "
+            "float32, float16 or bfloat16 one"
+        )
+    if shape != wanted:
+        resized = axis is Axis.VOCAB and shape[1:] == wanted[1:]
+        raise InvalidArgumentError(
+            f"config.json asks for {stored.key} of shape {list(wanted)}, but the checkpoint has "
+            f"{list(shape)}"
+            + (f": if tokens were added, set vocab_size to {shape[0]}" if resized else "")
+        )
+
+
+def _rows(stored: _Stored, source: Source, units: range) -> Tensor:
+    shape = stored.file.headers[stored.key].shape
+    dimension = len(shape) - 1 if source.transposed else 0
+    first = source.part * shape[dimension] // source.parts
+    rows = slice(first + units.start * source.rows, first + units.stop * source.rows)
+    return stored.file.read(stored.key, (*[slice(None)] * dimension, rows))

@@ -3,13 +3,12 @@
 import hashlib
 import json
 from collections.abc import Collection
-from functools import cached_property
 from math import prod
 from typing import Any
 
 import torch
 
-from elasticllm.core.errors import DoesNotFitError, InvalidArgumentError
+from elasticllm.core.errors import DoesNotFitError, FailedPreconditionError, InvalidArgumentError
 from elasticllm.core.layout import split_evenly
 from elasticllm.core.options import DTYPE_ALIASES, EngineOptions
 from elasticllm.core.scheduler import SchedulerConfig
@@ -42,7 +41,7 @@ class LoadedModel:
         dimensions = self.family.dimensions
         self.sharding = Sharding(dimensions, options.num_shards)
         dtype = _choose_dtype(options.dtype, config, device)
-        self.limits = self._limits(config)
+        self.limits = self._limits()
         rotary = self.family.rotary(self.limits.max_model_len)
         self.rotary = None if rotary is None else rotary.to(device.torch)
 
@@ -61,6 +60,8 @@ class LoadedModel:
             ),
             max_blocks=options.num_gpu_blocks_override,
         )
+        dummy = options.load_format == "dummy"
+        self._fingerprint = "dummy" if dummy else self.repository.fingerprint()
         self.info = ModelInfo(
             model_id=self._identify(config, dtype),
             name=options.model,
@@ -82,7 +83,7 @@ class LoadedModel:
         """What the members of a group must share, beside the model, to run the same steps."""
         return f"{__version__} on {self.info.device}, {self.limits}, {self.options.enforce_eager=}"
 
-    def _limits(self, config: dict[str, Any]) -> SchedulerConfig:
+    def _limits(self) -> SchedulerConfig:
         options, context = self.options, self.family.dimensions.context
         if (options.max_model_len or 0) > context:
             raise InvalidArgumentError(
@@ -90,7 +91,7 @@ class LoadedModel:
                 "ask for at most that"
             )
         generation = self.repository.read_json("generation_config.json", required=False)
-        listed = (source.get("eos_token_id") for source in (config, generation))
+        listed = (self.family.config.get("eos_token_id"), generation.get("eos_token_id"))
         ends = {token for ids in listed for token in (ids if isinstance(ids, list) else [ids])}
         tokens = options.max_num_batched_tokens or self.device.max_num_batched_tokens
         return SchedulerConfig(
@@ -103,9 +104,8 @@ class LoadedModel:
         )
 
     def _identify(self, config: dict[str, Any], dtype: str) -> str:
-        weights = "dummy" if self.options.load_format == "dummy" else self.repository.fingerprint()
-        facts = json.dumps([config, weights, dtype, self.sharding.num_shards], sort_keys=True)
-        return hashlib.sha256(facts.encode()).hexdigest()[:16]
+        facts = [config, self._fingerprint, dtype, self.sharding.num_shards]
+        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
     def check_shards(self, shards: Collection[int]) -> None:
         if len(set(shards)) < len(shards) or not set(shards) <= set(self.sharding.all_shards):
@@ -114,12 +114,18 @@ class LoadedModel:
                 f"{list(shards)!s:.200}"
             )
 
-    @cached_property
-    def _checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.repository, self.params, self.sharding)
+    def _open_checkpoint(self) -> Checkpoint:
+        if self.repository.fingerprint() != self._fingerprint:
+            raise FailedPreconditionError(
+                f"the weights in {self.options.model} have changed since the model was loaded, and "
+                "two revisions cannot be mixed: restore them, or load the model anew"
+            )
+        checkpoint = Checkpoint(self.repository)
+        checkpoint.check(self.params, self.sharding)
+        return checkpoint
 
     def read_shards(self, shards: Collection[int]) -> None:
-        read = read_dummy if self.options.load_format == "dummy" else self._checkpoint.read
+        read = read_dummy if self.options.load_format == "dummy" else self._open_checkpoint().read
         lacks_common = not self.store.shards
         with self.store.filling(shards):
             for param in self.params:
@@ -132,7 +138,7 @@ def _choose_dtype(asked: str, config: dict[str, Any], device: Device) -> str:
     if asked != "auto":
         return DTYPE_ALIASES.get(asked, asked)
     saved = config.get("dtype") or config.get("torch_dtype")
-    return str(saved) if device.torch.type == "cuda" and saved in ITEM_BYTES else "float32"
+    return str(saved) if device.torch.type == "cuda" and str(saved) in ITEM_BYTES else "float32"
 
 
 def _blocks_by_width(footprint: Footprint, weight_bytes: int) -> tuple[int, ...]:

@@ -2,15 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download
+import httpx
+import huggingface_hub as hub
+from huggingface_hub import errors
 
 from elasticllm.core.errors import InvalidArgumentError, NotFoundError, UnavailableError
 
+# In order of preference. Each may be several files instead, which NAME.index.json lists.
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 TOKENIZER_FILES = (
     *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
@@ -18,6 +21,7 @@ TOKENIZER_FILES = (
 # Needed only without tokenizer.json.
 VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
 FINGERPRINT_SAMPLES = 128
+FINGERPRINT_TAIL_BYTES = 128 << 10  # a .bin file ends in the checksums of all its tensors
 
 
 class Repository:
@@ -26,69 +30,26 @@ class Repository:
         folder = Path(name).expanduser()
         self._folder = folder if folder.is_dir() else None
         self.revision = "" if self._folder else revision or "main"
+        self._exists = bool(self._folder)  # as far as is known
 
     def find(self, file_name: str) -> Path | None:
         """Download the file if need be. None if the model has no such file."""
         if self._folder:
             return path if (path := self._folder / file_name).is_file() else None
-        with self._hub_errors():
-            try:
-                found = hf_hub_download(
-                    self.name, file_name, revision=self.revision, cache_dir=self._download_dir
-                )
-            except errors.RemoteEntryNotFoundError:
-                return None
-            except errors.LocalEntryNotFoundError:
-                if self._pinned:  # offline: what is not in the cache beside the others is absent
-                    return None
-                raise
-        path = Path(found)
+        if not (found := self._download(file_name)):
+            return None
         # All later files come from the same commit.
-        self.revision = path.parents[len(Path(file_name).parts) - 1].name
-        return path
+        self.revision, self._exists = found.parents[len(Path(file_name).parts) - 1].name, True
+        return found
 
-    @property
-    def _pinned(self) -> bool:
-        return len(self.revision) == 40
-
-    def require(self, file_name: str) -> Path:
-        if path := self.find(file_name):
-            return path
-        raise NotFoundError(
-            f"{self.name} has no {file_name}: name a model in Hugging Face's format"
-        )
-
-    def read_json(self, file_name: str, *, required: bool = True) -> dict[str, Any]:
-        path = self.require(file_name) if required else self.find(file_name)
+    def _download(self, file_name: str) -> Path | None:
+        where: dict[str, Any] = {"revision": self.revision, "cache_dir": self._download_dir}
         try:
-            content = json.loads(path.read_bytes()) if path else {}
-        except ValueError as error:
-            raise InvalidArgumentError(f"{path} is not valid JSON: {error}") from None
-        if not isinstance(content, dict):
-            raise InvalidArgumentError(f"{path} must hold a JSON object")
-        return content
-
-    def fingerprint(self) -> str:
-        """Tells revisions apart. A folder has no commit, so its weight files are sampled."""
-        if not self._folder:
-            return f"{self.name}@{self.revision}"
-        hasher = hashlib.sha256()
-        for path in sorted(self._folder.glob("*.safetensors")):
-            size = path.stat().st_size
-            with path.open("rb", buffering=0) as file:
-                for offset in range(0, size, size // FINGERPRINT_SAMPLES + 1):
-                    file.seek(offset)
-                    hasher.update(file.read(1024))
-        return hasher.hexdigest()
-
-    def tokenizer_files(self) -> list[Path]:
-        names = TOKENIZER_FILES + (() if self.find("tokenizer.json") else VOCABULARY_FILES)
-        return [path for name in names if (path := self.find(name))]
-
-    @contextmanager
-    def _hub_errors(self) -> Iterator[None]:
-        try:
-            yield
+            # The cache remembers what a commit lacks, so a cached model needs no network.
+            cached = self._exists and hub.try_to_load_from_cache(self.name, file_name, **where)
+            if cached and not isinstance(cached, str):
+                return None
+            return Path(hub.hf_hub_download(self.name, file_name, **where))
         except errors.GatedRepoError:
             raise NotFoundError(
                 f"{self.name} is gated: accept its terms on the hub, and set HF_TOKEN"
@@ -96,11 +57,93 @@ class Repository:
         except errors.RevisionNotFoundError:
             raise NotFoundError(f"{self.name} has no revision {self.revision!r}") from None
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            raise NotFoundError(
-                f"{self.name} is neither a folder nor a model on the hub: check the name, and for "
-                "a private model set HF_TOKEN"
-            ) from None
-        except OSError as error:
+            self._exists = False
+            raise self._lacks(file_name) from None
+        except (OSError, httpx.HTTPError) as error:
+            # The library words whatever keeps a file from it as a network failure.
+            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+            if _means_absent(cause or error):
+                return None
             raise UnavailableError(
-                f"{self.name} is not a folder, and could not be fetched from the hub: {error}"
+                f"{file_name} of {self.name} could not be fetched from the hub ({cause or error}): "
+                "check the network and the disk, or set HF_HUB_OFFLINE=1 to use only the cache"
             ) from None
+
+    def _lacks(self, what: str) -> NotFoundError:
+        source = "in the hub's cache, and HF_HUB_OFFLINE is set" if hub.is_offline_mode() else None
+        if not self._exists:
+            return NotFoundError(
+                f"{self.name} is neither a folder nor a model {source or 'on the hub'}: check the "
+                "name, and for a private model set HF_TOKEN"
+            )
+        if source and not self._folder:
+            return NotFoundError(f"{self.name} has no {what} {source}: download the whole model")
+        return NotFoundError(f"{self.name} has no {what}: name a model in Hugging Face's format")
+
+    def read_json(self, file_name: str, *, required: bool = True) -> dict[str, Any]:
+        path = self.find(file_name)
+        if required and not path:
+            raise self._lacks(file_name)
+        try:
+            content = json.loads(path.read_bytes()) if path else {}
+        except (OSError, ValueError) as error:
+            raise InvalidArgumentError(f"{path} cannot be read as JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise InvalidArgumentError(f"{path} must hold a JSON object")
+        return content
+
+    def weight_files(self) -> list[Path]:
+        """Only these are weights: a trainer leaves other .bin files beside them."""
+        for name in WEIGHT_FILES:
+            if path := self.find(name):
+                return [path]
+            if self.find(index := f"{name}.index.json"):
+                return self._listed_files(index)
+        raise self._lacks(f"{' or '.join(WEIGHT_FILES)}, whole or with an index")
+
+    def _listed_files(self, index: str) -> list[Path]:
+        weight_map = self.read_json(index).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise InvalidArgumentError(f"{index} of {self.name} has no weight_map")
+        paths = []
+        for name, key in sorted({str(name): key for key, name in weight_map.items()}.items()):
+            if Path(name).is_absolute() or ".." in Path(name).parts:
+                raise InvalidArgumentError(f"{index} puts {key} outside the model, in {name}")
+            if not (path := self.find(name)):
+                raise self._lacks(f"{name}, where {index} puts {key}")
+            paths.append(path)
+        return paths
+
+    def fingerprint(self) -> str:
+        """Tells revisions apart. A folder has no commit, so its weight files are sampled."""
+        if not self._folder:
+            return f"{self.name}@{self.revision}"
+        hasher = hashlib.sha256()
+        for path in self.weight_files():
+            size = path.stat().st_size
+            with path.open("rb", buffering=0) as file:
+                for offset in range(0, size, size // FINGERPRINT_SAMPLES + 1):
+                    file.seek(offset)
+                    hasher.update(file.read(1024))
+                file.seek(max(0, size - FINGERPRINT_TAIL_BYTES))
+                hasher.update(file.read())
+        return hasher.hexdigest()
+
+    def tokenizer_files(self) -> list[Path]:
+        """With the code of a custom tokenizer, which only a client that trusts it will run."""
+        classes = self.read_json("tokenizer_config.json", required=False).get("auto_map")
+        code = sorted(
+            {f"{module}.py" for module in re.findall(r'"(\w+)\.\w+"', json.dumps(classes))}
+        )
+        vocabulary = () if self.find("tokenizer.json") else VOCABULARY_FILES
+        names = (*TOKENIZER_FILES, *vocabulary, *code)
+        if paths := [path for name in names if (path := self.find(name))]:
+            return paths
+        raise self._lacks("tokenizer")
+
+
+def _means_absent(error: BaseException) -> bool:
+    """Mirrors answer a plain 404 or 403 for what they lack. Offline, the cache is all there is."""
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response.status_code in (httpx.codes.NOT_FOUND, httpx.codes.FORBIDDEN)
+    return isinstance(error, errors.OfflineModeIsEnabled)

@@ -1,30 +1,51 @@
 """Model families, written once from shard-aware layers."""
 
-from collections.abc import Callable
 from typing import Any
 
-import transformers
-
 from elasticllm.core.errors import InvalidArgumentError
+from elasticllm_worker.models.config import Config
+from elasticllm_worker.models.gpt2 import Gpt2
 from elasticllm_worker.models.layers import Model
 from elasticllm_worker.models.llama import Llama
+from elasticllm_worker.models.mistral import Mistral
+from elasticllm_worker.models.opt import Opt
+from elasticllm_worker.models.qwen2 import Qwen2
+from elasticllm_worker.models.qwen3 import Qwen3
 
-FAMILIES: dict[str, Callable[[Any], Model]] = {"llama": Llama}
+FAMILIES: dict[str, type[Llama | Opt | Gpt2]] = {
+    "llama": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "opt": Opt,
+    "gpt2": Gpt2,
+}
+WHAT_WORKS = ", ".join(f"{kind.ARCHITECTURES[0]} ({name})" for name, kind in FAMILIES.items())
 
 
-def model_for(raw_config: dict[str, Any]) -> Model:
+def model_for(values: dict[str, Any]) -> Model:
     """Take the content of config.json."""
-    model_type = raw_config.get("model_type")
-    if model_type not in FAMILIES:
+    _check_supported(values)
+    family = FAMILIES[values["model_type"]]
+    config = Config(family.DEFAULTS | values)
+    config.require("is_causal", True)
+    return family(config)
+
+
+def _check_supported(values: dict[str, Any]) -> None:
+    model_type, named = values.get("model_type"), values.get("architectures") or []
+    names = [str(name) for name in (named if isinstance(named, list) else [named])]
+    # Trainers put a prefix on the name, and early Llamas have other capitals.
+    known = tuple(name.lower() for kind in FAMILIES.values() for name in kind.ARCHITECTURES)
+    causal = not names or any(name.lower().endswith(known) for name in names)
+    if str(model_type) not in FAMILIES or not causal:
         raise InvalidArgumentError(
-            f"the model type {model_type!r} is not supported; these are: {', '.join(FAMILIES)}"
+            f"{', '.join(names) or 'this model'} (model_type {model_type!r}) is not supported; "
+            f"these are: {WHAT_WORKS}"
         )
-    if "quantization_config" in raw_config:
+    if quantization := values.get("quantization_config") or values.get("compression_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
         raise InvalidArgumentError(
-            "quantized checkpoints are not supported: use the float32, float16 or bfloat16 one"
+            f"quantized checkpoints ({method or 'quantization_config'}) are not supported: use a "
+            f"float32, float16 or bfloat16 checkpoint of {WHAT_WORKS}"
         )
-    try:
-        config = transformers.CONFIG_MAPPING[model_type].from_dict(dict(raw_config))
-    except Exception as error:  # its checks raise many types
-        raise InvalidArgumentError(f"config.json is not valid: {error}") from error
-    return FAMILIES[model_type](config)

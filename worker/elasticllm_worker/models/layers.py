@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from elasticllm_worker.collectives import Communicator
 from elasticllm_worker.kernels.interface import Batch, Kernels
+from elasticllm_worker.models.config import Config
 from elasticllm_worker.models.sharding import Dimensions, Param
 
 
@@ -26,8 +28,11 @@ class Layers:
         partial = self.kernels.embed(token_ids, self.weights[name], self.first_token)
         return self.communicator.all_reduce(partial)
 
+    def add_positions(self, name: str, x: Tensor, batch: Batch, first: int = 0) -> Tensor:
+        return x.add_(self.weights[name][first:].index_select(0, batch.positions))
+
     def column(self, name: str, x: Tensor) -> Tensor:
-        """A projection onto this worker's heads, MLP units or tokens."""
+        """A projection onto this worker's heads, MLP units or tokens; or one that is not split."""
         return self.kernels.column_linear(x, self.weights[name], self.weights.get(f"{name}.bias"))
 
     def gated(self, name: str, x: Tensor) -> Tensor:
@@ -44,16 +49,45 @@ class Layers:
     ) -> tuple[Tensor, Tensor]:
         return self.kernels.add_rms_norm(x, residual, self.weights[name], eps)
 
-    def attention(self, layer: int, qkv: Tensor, batch: Batch) -> Tensor:
+    def layer_norm(self, name: str, x: Tensor, eps: float) -> Tensor:
+        weight, bias = self.weights[name], self.weights[f"{name}.bias"]
+        return torch.layer_norm(x, weight.shape, weight, bias, eps)
+
+    def qk_norm(self, name: str, qkv: Tensor, head_dim: int, eps: float) -> Tensor:
+        """RMS-normalize each query and key, in place."""
+        weight = self.weights[name].view(-1, head_dim)
+        qk = qkv.view(-1, len(weight) + 1, head_dim)[:, :-1]
+        torch.mul(torch.rms_norm(qk, (head_dim,), None, eps), weight, out=qk)
+        return qkv
+
+    def attention(
+        self,
+        layer: int,
+        qkv: Tensor,
+        batch: Batch,
+        *,
+        window: int | None = None,
+        scale: float | None = None,
+    ) -> Tensor:
         cache = self.caches[layer]
         heads, head_dim = cache.shape[0], cache.shape[-1]
         qkv = qkv.view(qkv.shape[0], heads, -1, head_dim)
-        return self.kernels.attention(qkv, cache, batch, rotary=self.rotary, scale=head_dim**-0.5)
+        return self.kernels.attention(
+            qkv, cache, batch, rotary=self.rotary, scale=scale or head_dim**-0.5, window=window
+        )
+
+
+def select_rows(keep: Tensor | None, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    """After the last attention, tokens whose logits are not wanted have left their KV, and go."""
+    return (
+        (x, residual) if keep is None else (x.index_select(0, keep), residual.index_select(0, keep))
+    )
 
 
 class Model(Protocol):
     """A family of models. It has no tensors of its own."""
 
+    config: Config
     dimensions: Dimensions
     head: str  # the Param that gives the logits
 

@@ -1,81 +1,111 @@
-"""The Llama family."""
+"""The Llama family. Its relatives override what differs: biases, windows, a norm."""
 
-from typing import Any
+from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
-from elasticllm.core.errors import InvalidArgumentError
+from elasticllm.core.checks import refuse
 from elasticllm_worker.kernels.interface import Batch
-from elasticllm_worker.models.layers import Layers
-from elasticllm_worker.models.rotary import rotary_table
-from elasticllm_worker.models.sharding import Axis, Dimensions, Param, Source
+from elasticllm_worker.models.config import Config
+from elasticllm_worker.models.layers import Layers, select_rows
+from elasticllm_worker.models.rotary import Rotary
+from elasticllm_worker.models.sharding import Axis, Dimensions, Param, Source, vocabulary, whole
 
 
 class Llama:
-    def __init__(self, config: Any) -> None:
-        if config.hidden_act != "silu" or config.mlp_bias:
-            raise InvalidArgumentError("only Llama models with SiLU and no MLP bias are supported")
-        self._config = config
-        self.head = "embedding" if config.tie_word_embeddings else "head"
+    ARCHITECTURES: ClassVar[tuple[str, str]] = ("LlamaForCausalLM", "LlamaModel")
+    DEFAULTS: ClassVar[dict[str, Any]] = {
+        "vocab_size": 32000,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-6,
+        "eos_token_id": 2,
+    }
+
+    def __init__(self, config: Config) -> None:
+        config.require("hidden_act", "silu")
+        config.require("mlp_bias", False)
+        hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+        head_dim = config.size("head_dim", hidden // heads)
+        if head_dim % 2:
+            refuse(config.label("head_dim"), "even", head_dim)
+        self.config, self._eps = config, config.number("rms_norm_eps")
+        self._rotary = Rotary(config, head_dim)
+        self.head = "embedding" if config.flag("tie_word_embeddings") else "head"
         self.dimensions = Dimensions(
-            layers=config.num_hidden_layers,
-            hidden=config.hidden_size,
-            kv_heads=config.num_key_value_heads,
-            queries_per_head=config.num_attention_heads // config.num_key_value_heads,
-            head_dim=config.head_dim,
-            mlp=config.intermediate_size,
-            vocab=config.vocab_size,
-            context=config.max_position_embeddings,
+            layers=config.size("num_hidden_layers"),
+            hidden=hidden,
+            kv_heads=config.size("num_key_value_heads", heads),
+            queries_per_head=config.ratio("num_attention_heads", "num_key_value_heads"),
+            head_dim=head_dim,
+            mlp=config.size("intermediate_size"),
+            vocab=config.size("vocab_size"),
+            context=self._rotary.context,
         )
+        self._windows = self._read_windows()
+
+    def _read_windows(self) -> list[int | None]:
+        """How many positions a token sees, in each layer."""
+        return [None] * self.dimensions.layers
+
+    def _biased(self) -> tuple[bool, bool]:
+        """Whether attention has a bias on its way in, and on its way out."""
+        return self.config.flag("attention_bias"), self.config.flag("attention_bias")
 
     def params(self) -> list[Param]:
         size = self.dimensions
+        params = vocabulary("model.embed_tokens.weight", size.hidden, self.head)
+        params.append(whole("norm", "model.norm.weight", size.hidden))
+        for i in range(size.layers):
+            params += self._layer_params(i, f"model.layers.{i}")
+        return params
+
+    def _layer_params(self, i: int, layer: str) -> list[Param]:
+        size, attention, mlp = self.dimensions, f"{layer}.self_attn", f"{layer}.mlp"
         row, queries = (size.hidden,), size.queries_per_head * size.head_dim
 
-        def whole(name: str, key: str) -> Param:
-            return Param(name, None, (Source(key, size.hidden),))
-
-        def qkv(attention: str, kind: str) -> tuple[Source, ...]:
+        def qkv(kind: str) -> tuple[Source, ...]:
             rows = {"q": queries, "k": size.head_dim, "v": size.head_dim}
             return tuple(Source(f"{attention}.{x}_proj.{kind}", n) for x, n in rows.items())
 
+        out = Source(f"{attention}.o_proj.weight", queries, transposed=True)
+        gate_up = (Source(f"{mlp}.gate_proj.weight"), Source(f"{mlp}.up_proj.weight"))
+        down = Source(f"{mlp}.down_proj.weight", transposed=True)
         params = [
-            Param("embedding", Axis.VOCAB, (Source("model.embed_tokens.weight"),), row),
-            whole("norm", "model.norm.weight"),
+            whole(f"{i}.attention_norm", f"{layer}.input_layernorm.weight", *row),
+            Param(f"{i}.qkv", Axis.HEADS, qkv("weight"), row),
+            Param(f"{i}.out", Axis.HEADS, (out,), row),
+            whole(f"{i}.mlp_norm", f"{layer}.post_attention_layernorm.weight", *row),
+            Param(f"{i}.gate_up", Axis.MLP, gate_up, row),
+            Param(f"{i}.down", Axis.MLP, (down,), row),
         ]
-        if self.head != "embedding":
-            params.append(Param(self.head, Axis.VOCAB, (Source("lm_head.weight"),), row))
-        for i in range(size.layers):
-            layer = f"model.layers.{i}"
-            attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
-            out = Source(f"{attention}.o_proj.weight", queries, transposed=True)
-            gate_up = (Source(f"{mlp}.gate_proj.weight"), Source(f"{mlp}.up_proj.weight"))
-            down = Source(f"{mlp}.down_proj.weight", transposed=True)
-            params += [
-                whole(f"{i}.attention_norm", f"{layer}.input_layernorm.weight"),
-                Param(f"{i}.qkv", Axis.HEADS, qkv(attention, "weight"), row),
-                Param(f"{i}.out", Axis.HEADS, (out,), row),
-                whole(f"{i}.mlp_norm", f"{layer}.post_attention_layernorm.weight"),
-                Param(f"{i}.gate_up", Axis.MLP, gate_up, row),
-                Param(f"{i}.down", Axis.MLP, (down,), row),
-            ]
-            if self._config.attention_bias:
-                params.append(Param(f"{i}.qkv.bias", Axis.HEADS, qkv(attention, "bias")))
-                params.append(whole(f"{i}.out.bias", f"{attention}.o_proj.bias"))
+        qkv_bias, out_bias = self._biased()
+        if qkv_bias:
+            params.append(Param(f"{i}.qkv.bias", Axis.HEADS, qkv("bias")))
+        if out_bias:
+            params.append(whole(f"{i}.out.bias", f"{attention}.o_proj.bias", *row))
         return params
 
     def rotary(self, length: int) -> Tensor:
-        return rotary_table(self._config, self.dimensions.head_dim, length)
+        return self._rotary.table(length)
+
+    def _embed(self, layers: Layers, batch: Batch) -> Tensor:
+        return layers.embed("embedding", batch.token_ids)
+
+    def _qkv(self, layers: Layers, i: int, x: Tensor) -> Tensor:
+        return layers.column(f"{i}.qkv", x)
 
     def forward(self, layers: Layers, batch: Batch, keep: Tensor | None) -> Tensor:
-        eps, count = self._config.rms_norm_eps, self.dimensions.layers
-        x, residual = layers.embed("embedding", batch.token_ids), None
+        eps, count = self._eps, self.dimensions.layers
+        x, residual = self._embed(layers, batch), None
         for i in range(count):
             x, residual = layers.add_rms_norm(f"{i}.attention_norm", x, residual, eps)
-            x = layers.attention(i, layers.column(f"{i}.qkv", x), batch)
-            if i == count - 1 and keep is not None:  # the others have left their KV, and are done
-                x, residual = torch.index_select(x, 0, keep), torch.index_select(residual, 0, keep)
+            x = layers.attention(i, self._qkv(layers, i, x), batch, window=self._windows[i])
+            if i == count - 1:
+                x, residual = select_rows(keep, x, residual)
             x, residual = layers.add_rms_norm(
                 f"{i}.mlp_norm", layers.row(f"{i}.out", x), residual, eps
             )

@@ -8,7 +8,7 @@ Every tensor is stored with the dimension that is split first, so a run of shard
     MLP in               [unit, gate|up, in]          MLP unit
     MLP out              [unit, 1, out]               MLP unit    (transposed)
     embedding, LM head   [token, 1, channel]          token
-    norms, output biases as they are                  not split: all workers hold them
+    all else             as it is                     not split: all workers hold it
 """
 
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ from enum import Enum
 
 from elasticllm.core.errors import InvalidArgumentError
 from elasticllm.core.layout import split_evenly
+
+HEAD_KEY = "lm_head.weight"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,9 @@ class Source:
     key: str
     rows: int = 1
     transposed: bool = False  # the checkpoint has those rows as columns
+    part: int = 0  # of a tensor that is `parts` such tensors, one after the other
+    parts: int = 1
+    twin: str | None = None  # a key that may hold the same values, as well or instead
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,18 @@ class Param:
     @property
     def unit_shape(self) -> tuple[int, ...]:
         return (sum(source.rows for source in self.sources), *self.row_shape)
+
+
+def whole(name: str, key: str, rows: int, *row_shape: int) -> Param:
+    return Param(name, None, (Source(key, rows),), row_shape)
+
+
+def vocabulary(key: str, channels: int, head: str) -> list[Param]:
+    """The embedding, and the LM head unless that is the embedding again."""
+    if head == "embedding":
+        return [Param(head, Axis.VOCAB, (Source(key, twin=HEAD_KEY),), (channels,))]
+    keys = {"embedding": key, head: HEAD_KEY}
+    return [Param(name, Axis.VOCAB, (Source(key),), (channels,)) for name, key in keys.items()]
 
 
 class Sharding:

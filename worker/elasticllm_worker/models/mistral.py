@@ -1,0 +1,20 @@
+"""Mistral: a Llama with a sliding window."""
+
+from elasticllm_worker.models.llama import Llama
+from elasticllm_worker.models.windows import sliding_windows
+
+
+class Mistral(Llama):
+    ARCHITECTURES = ("MistralForCausalLM", "MistralModel")
+    DEFAULTS = Llama.DEFAULTS | {
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+    }
+
+    def _read_windows(self) -> list[int | None]:
+        return sliding_windows(self.config, self.dimensions.layers, first=0)
+
+    def _biased(self) -> tuple[bool, bool]:
+        return False, False

@@ -56,7 +56,7 @@ class Step:
 
 
 def make_step(
-    sequences, device, dtype, *, heads=2, group=4, dim=32, window=None, rotate=True, padding=0
+    sequences, device, dtype, *, heads=2, group=4, dim=64, window=None, rotate=True, padding=0
 ):
     batch = make_batch(sequences, device, padding=padding)
     rotary = rotary_table(batch.max_seq_len, dim, device) if rotate else None

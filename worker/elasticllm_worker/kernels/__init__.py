@@ -9,4 +9,10 @@ __all__ = ["BLOCK_SIZE", "Batch", "Kernels", "SamplingRows", "kernels_for"]
 
 
 def kernels_for(device: torch.device) -> Kernels:
-    return CpuKernels()
+    if device.type == "cpu":
+        return CpuKernels()
+    # Not at the top: these import Triton, which a CPU build of PyTorch comes without.
+    from elasticllm_worker.kernels.cuda import CudaKernels
+    from elasticllm_worker.kernels.cuda.gpu import Gpu
+
+    return CudaKernels(Gpu.detect(device))

@@ -1,4 +1,4 @@
-"""The sampler's random bits: a hash of (seed, position, token id), which cuda/sampling.py repeats."""
+"""The sampler's noise: a hash of (seed, position, token id), which cuda/sampling.py repeats."""
 
 import numpy as np
 from numpy.typing import NDArray

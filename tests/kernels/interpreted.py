@@ -1,0 +1,46 @@
+"""The Triton kernels on the CPU. test_triton.py runs this file, with TRITON_INTERPRET=1."""
+
+import pytest
+import torch
+from triton.runtime import interpreter
+
+from elasticllm_worker.kernels.cuda import CudaKernels
+from elasticllm_worker.kernels.cuda.gpu import Gpu
+from tests.kernels import cases
+
+
+@pytest.fixture(autouse=True)
+def _loop_bounds(monkeypatch):
+    """Triton 3.6 takes a loop's bounds with int(array), which NumPy 2.4 refuses."""
+    original = interpreter._patch_lang_tensor
+
+    def patch(tensor, scope):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
+
+
+@pytest.fixture(scope="module")
+def device():
+    return torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def kernels(device):
+    return CudaKernels(Gpu(device=device, multiprocessors=4, hopper=True))
+
+
+@pytest.fixture
+def dtype():
+    return torch.float16  # the interpreter has no bfloat16
+
+
+class TestHalf(cases.LayerCases, cases.AttentionCases, cases.HeadShapeCases, cases.SamplingCases):
+    pass
+
+
+class TestSingle(cases.LayerCases, cases.AttentionCases, cases.SamplingCases):
+    @pytest.fixture
+    def dtype(self):
+        return torch.float32

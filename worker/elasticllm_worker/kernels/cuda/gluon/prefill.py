@@ -1,0 +1,217 @@
+"""Prefill attention that works out each softmax while the product before it is still in flight.
+
+The ring holds a tile of keys, then its values, and the copying runs ahead into the next job.
+"""
+
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from elasticllm_worker.kernels.cuda.gluon.ring import (
+    COMPUTE_REGISTERS,
+    COPY_REGISTERS,
+    GROUP_ROWS,
+    LAUNCH_REGISTERS,
+    SWIZZLED,
+    claim,
+    new_ring,
+    release,
+    take,
+)
+from elasticllm_worker.kernels.cuda.gpu import Gpu
+from elasticllm_worker.kernels.cuda.paged import BLOCK, LOG2_E, NO_SCORE, TILE_FIELDS
+
+ROWS = 2 * GROUP_ROWS.value
+_KEYS = gl.constexpr(128)
+_SLOTS = gl.constexpr(6)
+
+
+def attend_tiles(
+    gpu: Gpu,
+    qkv: Tensor,
+    cache: Tensor,
+    out: Tensor,
+    rotary: Tensor | None,
+    tiles: Tensor,
+    block_table: Tensor,
+    scale: float,
+) -> None:
+    """For 16-bit types and heads of 64 or 128. A job is one of `tiles` for one KV head."""
+    _, heads, width, dim = qkv.shape
+    jobs = len(tiles) * heads
+    _attend_tiles[(min(jobs, gpu.multiprocessors),)](
+        *(qkv, cache, out, rotary, tiles, block_table, jobs, heads),
+        *(cache.stride(0), cache.stride(1), scale * LOG2_E, width - 2, dim),
+        maxnreg=LAUNCH_REGISTERS,
+    )
+
+
+@gluon.jit(do_not_specialize=["block_table", "jobs", "heads"])
+def _attend_tiles(
+    qkv, cache, out, rotary, tiles, block_table, jobs, heads,
+    head_stride: gl.int64, block_stride: gl.int64, scale, G: gl.constexpr, D: gl.constexpr,
+):  # fmt: skip
+    buffers = gl.allocate_shared_memory(qkv.dtype.element_ty, [_SLOTS, _KEYS, D], SWIZZLED)
+    ring, work = new_ring(_SLOTS, 128), (tiles, jobs, heads)  # each copying thread arrives
+    gl.warp_specialize(
+        [
+            (_compute, (ring, buffers, work, qkv, out, rotary, scale, G, 0)),
+            (_compute, (ring, buffers, work, qkv, out, rotary, scale, G, 1)),
+            (_copy, (ring, buffers, work, cache, block_table, head_stride, block_stride, G)),
+        ],
+        [4, 4],
+        [COMPUTE_REGISTERS, COPY_REGISTERS],
+    )
+
+
+@gluon.jit
+def _job(turn):
+    """Jobs are dealt back and forth, which evens out a list that is sorted by cost."""
+    program, programs = gl.program_id(0), gl.num_programs(0)
+    return turn * programs + gl.where(turn % 2 == 0, program, programs - 1 - program)
+
+
+@gluon.jit
+def _turns(jobs):
+    whole = jobs // gl.num_programs(0)
+    return whole + (_job(whole) < jobs).to(gl.int32)
+
+
+@gluon.jit
+def _read_job(tiles, heads, turn, G: gl.constexpr):
+    """The KV head, the tile's fields, and the number of keys that its last row sees."""
+    tile, head = tiles + _job(turn) // heads * TILE_FIELDS, _job(turn) % heads
+    first_row, first_token, new = gl.load(tile), gl.load(tile + 1), gl.load(tile + 2)
+    cached, table_start = gl.load(tile + 3), gl.load(tile + 4)
+    end = cached + gl.minimum((first_row + 2 * GROUP_ROWS - 1) // G + 1, new)
+    return head, first_row, first_token, new, cached, table_start, end
+
+
+@gluon.jit
+def _copy(ring, buffers, work, cache, block_table, head_stride, block_stride, G: gl.constexpr):
+    tiles, jobs, heads = work
+    D: gl.constexpr = buffers.shape[2]
+    # All of a thread's rows are in one block, so it looks up one address for a tile.
+    LANES: gl.constexpr = D // 8
+    by_key: gl.constexpr = gl.BlockedLayout([LANES, 8], [32 // LANES, LANES], [4, 1], [1, 0])
+    by_block: gl.constexpr = gl.SliceLayout(
+        2, gl.BlockedLayout([1, LANES, 8], [2, BLOCK // LANES, LANES], [4, 1, 1], [2, 1, 0])
+    )
+    index = gl.arange(0, _KEYS // BLOCK, gl.SliceLayout(1, by_block))
+    within = gl.arange(0, BLOCK, gl.SliceLayout(0, by_block))[None, :] * D
+    keys = gl.arange(0, _KEYS, gl.SliceLayout(1, by_key))[:, None]
+    d = gl.arange(0, D, gl.SliceLayout(0, by_key))[None, :]
+    count = 0
+    for turn in range(_turns(jobs)):
+        head, _, _, _, _, table_start, end = _read_job(tiles, heads, turn, G)
+        for first in range(0, end, _KEYS):
+            entries = block_table + table_start + first // BLOCK + index
+            blocks = gl.load(entries, first + index * BLOCK < end, 0)
+            rows = gl.reshape(blocks[:, None] * block_stride + within, [_KEYS])
+            rows = gl.multiple_of(gl.convert_layout(rows, gl.SliceLayout(1, by_key), True), 16)
+            k = cache + head * head_stride + rows[:, None] + d
+            for half in gl.static_range(2):
+                slot, filled = claim(ring, count + half)
+                source = k + half * BLOCK * D
+                async_copy.async_copy_global_to_shared(
+                    buffers.index(slot), source, keys < end - first
+                )
+                async_copy.mbarrier_arrive(filled, increment_count=False)
+            count += 2
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def _compute(ring, buffers, work, qkv, out, rotary, scale, G: gl.constexpr, GROUP: gl.constexpr):
+    tiles, jobs, heads = work
+    D: gl.constexpr = buffers.shape[2]
+    by_key: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _KEYS, 16])
+    by_dim: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, D, 16])
+    in_memory: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0])
+    nothing = gl.zeros([GROUP_ROWS, _KEYS], gl.float32, by_key)
+    count = 0
+    for turn in range(_turns(jobs)):
+        head, first_row, first_token, new, cached, _, end = _read_job(tiles, heads, turn, G)
+        first_row += GROUP * GROUP_ROWS
+        rows = first_row + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, in_memory))[:, None]
+        tokens = gl.minimum(rows // G, new - 1)
+        kv_heads = (first_token + tokens).to(gl.int64) * heads + head
+        q = _load_rotated(qkv + (kv_heads * (G + 2) + rows % G) * D, rotary, cached + tokens, D)
+        q = gl.convert_layout(q, gl.DotOperandLayout(0, by_key, 2))
+        positions = cached + (first_row + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, by_key))) // G
+        causal = positions, cached + first_row // G
+
+        k = buffers.index(take(ring, count)).permute((1, 0))
+        scores = warpgroup_mma(q, k, nothing, use_acc=False)
+        release(ring, count)
+        best = gl.full([GROUP_ROWS], NO_SCORE, gl.float32, gl.SliceLayout(1, by_key))
+        weights, fade, best, total = _softmax(scores, best, gl.zeros_like(best), 0, causal, scale)
+        words = _to_words(weights.to(q.dtype), by_dim)
+        acc = gl.zeros([GROUP_ROWS, D], gl.float32, by_dim)
+        for first in range(_KEYS, end, _KEYS):
+            k = buffers.index(take(ring, count + 2)).permute((1, 0))
+            next_scores = warpgroup_mma(q, k, nothing, use_acc=False, is_async=True)
+            p, v = _from_words(words, q), buffers.index(take(ring, count + 1))
+            next_acc = warpgroup_mma(p, v, acc, is_async=True)
+            scores = warpgroup_mma_wait(1, [next_scores, q])[0]
+            release(ring, count + 2)
+            weights, fade, best, total = _softmax(scores, best, total, first, causal, scale)
+            take(ring, count + 1)  # returns at once, but keeps ptxas from hoisting the next wait
+            acc = warpgroup_mma_wait(0, [next_acc, p])[0]
+            release(ring, count + 1)
+            acc *= gl.convert_layout(fade, gl.SliceLayout(1, by_dim))[:, None]
+            words = _to_words(weights.to(q.dtype), by_dim)
+            count += 2
+        acc = warpgroup_mma(_from_words(words, q), buffers.index(take(ring, count + 1)), acc)
+        release(ring, count + 1)
+        count += 2
+
+        acc *= gl.convert_layout(1 / total, gl.SliceLayout(1, by_dim))[:, None]
+        d = gl.arange(0, D, gl.SliceLayout(0, in_memory))[None, :]
+        result = gl.convert_layout(acc.to(q.dtype), in_memory)
+        gl.store(out + (kv_heads * G + rows % G) * D + d, result, rows // G < new)
+
+
+@gluon.jit
+def _load_rotated(heads, rotary, positions, D: gl.constexpr):
+    d = gl.arange(0, D // 2, gl.SliceLayout(0, heads.type.layout))[None, :]
+    low, high = gl.load(heads + d), gl.load(heads + D // 2 + d)
+    if rotary is not None:
+        angle = rotary + positions * D + d
+        cos, sin = gl.load(angle), gl.load(angle + D // 2)
+        low, high = (low * cos - high * sin).to(low.dtype), (high * cos + low * sin).to(low.dtype)
+    return gl.reshape(gl.permute(gl.join(low, high), (0, 2, 1)), [GROUP_ROWS, D])
+
+
+@gluon.jit
+def _softmax(scores, best, total, first, causal, scale):
+    positions, earliest = causal
+    if first + _KEYS > earliest + 1:
+        keys = gl.arange(0, _KEYS, gl.SliceLayout(0, scores.type.layout))[None, :]
+        lane = keys & 6  # the rest of a key's index is a constant, and so takes no register
+        scores = gl.where(keys & ~6 <= (positions - first)[:, None] - lane, scores, -float("inf"))
+    new_best = gl.maximum(best, gl.max(scores, 1) * scale)
+    weights = gl.exp2(scores * scale - new_best[:, None])
+    fade = gl.exp2(best - new_best)
+    return weights, fade, new_best, total * fade + gl.sum(weights, 1)
+
+
+@gluon.jit
+def _to_words(weights, result_layout: gl.constexpr):
+    """Pairs of 16-bit values as words, which a loop can carry without unpacking them each time."""
+    p = gl.convert_layout(weights, gl.DotOperandLayout(0, result_layout, 2))
+    code: gl.constexpr = "mov.b32 $0, $2; mov.b32 $1, 0;"
+    return gl.inline_asm_elementwise(code, "=r,=r,r", [p], gl.int32, True, 2)
+
+
+@gluon.jit
+def _from_words(words, like):
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [words], like.dtype, True, 2)

@@ -1,0 +1,92 @@
+"""Kernels that treat each token by itself."""
+
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from elasticllm_worker.kernels.cuda.gpu import (
+    Gpu,
+    ceil_div,
+    power_of_two,
+    start_next_kernel,
+    wait_for_inputs,
+)
+
+_GATE_TILE = 2048
+
+
+def embed(token_ids: Tensor, table: Tensor, first_id: int) -> Tensor:
+    rows, channels = table.shape
+    out = table.new_empty(len(token_ids), channels)
+    _embed[(len(out),)](token_ids, table, out, first_id, rows, channels, power_of_two(channels))
+    return out
+
+
+@triton.jit(do_not_specialize=["token_ids", "first_id", "rows"])
+def _embed(token_ids, table, out, first_id, rows, C: tl.constexpr, WIDTH: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64)
+    row = tl.load(token_ids + token).to(tl.int64) - first_id
+    c = tl.arange(0, WIDTH)
+    values = tl.load(table + row * C + c, (c < C) & (row >= 0) & (row < rows), 0.0)
+    tl.store(out + token * C + c, values, c < C)
+
+
+def add_rms_norm(
+    gpu: Gpu, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    count, channels = x.shape
+    out, total = (x.new_empty(x.shape), x) if residual is None else (x, residual)
+    width = power_of_two(channels)
+    _add_rms_norm[(count,)](
+        *(x, total, weight, out, eps, int(residual is not None), channels, width),
+        num_warps=min(max(width // 512, 1), 16),
+        **gpu.overlap,
+    )
+    return out, total
+
+
+@triton.jit(do_not_specialize=["add"])
+def _add_rms_norm(
+    x, total, weight, out, eps, add, C: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr
+):
+    start_next_kernel(OVERLAP)
+    c = tl.arange(0, WIDTH)
+    at = tl.program_id(0).to(tl.int64) * C + c
+    gain = tl.load(weight + c, c < C).to(tl.float32)
+    wait_for_inputs(OVERLAP)
+    adding = (c < C) & (add != 0)
+    summed = tl.load(x + at, c < C, 0.0) + tl.load(total + at, adding, 0.0)
+    tl.store(total + at, summed, adding)
+    values = summed.to(tl.float32)
+    tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / C + eps) * gain, c < C)
+
+
+def gate(gpu: Gpu, pairs: Tensor) -> Tensor:
+    """silu(gate) * up, for columns that alternate between the two."""
+    out = pairs.new_empty(len(pairs), pairs.shape[1] // 2)
+    size = out.numel()
+    _gate[(ceil_div(size, _GATE_TILE),)](pairs, out, size, _GATE_TILE, num_warps=8, **gpu.overlap)
+    return out
+
+
+@triton.jit
+def gated(pairs):
+    """[row, 2 * n] to [row, n], in float32."""
+    gate, up = tl.split(tl.reshape(pairs, (pairs.shape[0], pairs.shape[1] // 2, 2)))
+    return gate * up / (1 + tl.exp(-gate))
+
+
+@triton.jit(do_not_specialize=["size"])
+def _gate(pairs, out, size: tl.int64, TILE: tl.constexpr, OVERLAP: tl.constexpr):
+    start_next_kernel(OVERLAP)
+    start = tl.program_id(0).to(tl.int64) * TILE
+    source = 2 * start + tl.arange(0, 2 * TILE)[None, :]
+    target = start + tl.arange(0, TILE)[None, :]
+    wait_for_inputs(OVERLAP)
+    if start + TILE <= size:  # a mask that may end anywhere would rule out wide loads
+        tl.store(out + target, gated(tl.load(pairs + source).to(tl.float32)))
+    else:
+        values = tl.load(pairs + source, source < 2 * size, 0.0)
+        tl.store(out + target, gated(values.to(tl.float32)), target < size)

@@ -118,6 +118,7 @@ class Client:
     ) -> Job:
         """Tokenize and check a prompt. Nothing is sent yet."""
         arrived_at = time.monotonic()
+        await asyncio.sleep(0)  # a large batch must not hold up the running streams
         if not isinstance(params, SamplingParams):
             refuse("sampling_params", "an elasticllm.SamplingParams", params)
         params.check()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from elasticllm.client.outputs import RequestMetrics, RequestOutput
 from elasticllm.client.sample import Sample
+from elasticllm.core.errors import ElasticLLMError
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -62,6 +63,7 @@ class Generation:
         self.samples = [sample for job in jobs for sample in job.samples]
         self._unfinished = len(self.samples)
         self._news: dict[Sample, None] = {}
+        self._error: ElasticLLMError | None = None
         self._waiter: asyncio.Future[None] | None = None
         for sample in self.samples:
             sample.on_token = self._note if stream else None
@@ -69,6 +71,7 @@ class Generation:
 
     def _note(self, sample: Sample) -> None:
         self._news[sample] = None
+        self._error = self._error or sample.error
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
@@ -88,10 +91,10 @@ class Generation:
         if not self._news:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
+        if self._error:
+            raise self._error
         sample = next(iter(self._news))
         del self._news[sample]
-        if sample.error:
-            raise sample.error
         if sample.finish_reason:
             self._unfinished -= 1
         return sample

@@ -14,7 +14,7 @@ from elasticllm.rpc.codec import encode
 from elasticllm.rpc.connection import WorkerConnection
 from elasticllm_proto.v1 import worker_pb2 as pb
 
-_TOKENS_A_MESSAGE = 32768  # so that the engine starts on a large batch before all of it is sent
+_MESSAGE_BYTES = 128 << 10  # so that the engine starts on a large batch before all of it is sent
 
 GapListener = Callable[[float], None]
 
@@ -73,13 +73,13 @@ class LeaderStream:
     def _next_message(self) -> pb.GenerateRequest:
         message = pb.GenerateRequest(abort=self._aborted, model_id=self.model_id)
         self._aborted = []
-        tokens = 0
+        size = 0
         for request_id, sample in list(self._unsent.items()):
-            if tokens >= _TOKENS_A_MESSAGE:
+            if size >= _MESSAGE_BYTES:
                 return message
             del self._unsent[request_id]
             message.add.append(encode(sample.request, pb.Request))
-            tokens += len(sample.request.prompt_token_ids) + len(sample.tokens)
+            size += message.add[-1].ByteSize()
         self._to_send.clear()
         return message
 

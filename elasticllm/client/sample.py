@@ -37,6 +37,7 @@ class Sample:
 
         params = request.params
         self._logprobs: dict[int, pb.Logprobs] = {}
+        self._prompt_logprobs: list[TokenLogprobs | None] = []
         self._pieces: list[str] = []
         self._taken_pieces = self._taken_tokens = 0
         self._stop_tokens = set(params.stop_token_ids or ())
@@ -132,7 +133,8 @@ class Sample:
         scored = len(prompt) == 1 or len(prompt) - 1 in self._logprobs
         if self.request.params.prompt_logprobs is None or not scored:
             return None
-        return [None, *self._logprobs_of(prompt[1:], 1)]
+        self._prompt_logprobs = self._prompt_logprobs or [None, *self._logprobs_of(prompt[1:], 1)]
+        return self._prompt_logprobs
 
     def _logprobs_of(self, tokens: list[int], start: int) -> list[TokenLogprobs]:
         tokenizer = self.model.tokenizer if self._detokenizer else None

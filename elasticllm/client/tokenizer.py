@@ -55,7 +55,9 @@ def _load(files: Mapping[str, bytearray], trust_remote_code: bool) -> "Tokenizer
 class Tokenizer:
     def __init__(self, pretrained: Any) -> None:
         self.pretrained = pretrained
-        self._backend = pretrained.backend_tokenizer
+        # A copy, because transformers leaves a caller's truncation setting in its own.
+        definition = pretrained.backend_tokenizer.to_str()
+        self._backend = type(pretrained.backend_tokenizer).from_str(definition)
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
@@ -64,7 +66,7 @@ class Tokenizer:
         if len(vocabulary) <= len(added):  # what transformers builds from config.json alone
             raise ValueError("they hold no vocabulary")
         self.longest_token = max(map(len, vocabulary))
-        self.fingerprint = xxhash.xxh3_64_hexdigest(self._backend.to_str().encode())
+        self.fingerprint = xxhash.xxh3_64_hexdigest(definition.encode())
 
     async def encode(self, text: str, *, add_special_tokens: bool, param: str) -> list[int]:
         try:

@@ -13,15 +13,40 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from elasticllm.client.generation import Generation, Job
+from elasticllm.client.outputs import CompletionOutput
 from elasticllm.client.prompts import Prompt
 from elasticllm.client.sample import Sample
-from elasticllm.core.errors import ElasticLLMError
+from elasticllm.core.errors import ElasticLLMError, InvalidArgumentError
 from elasticllm.gateway.choices import ChatChoice, CompletionChoice, Json
 from elasticllm.gateway.errors import HANDLED, describe_error
 from elasticllm.gateway.schema import ChatBody, CompletionBody, StreamOptions
 from elasticllm.gateway.state import Gateway
 
+MAX_ECHOED_LOGPROBS = 1_000_000
+
 log = logging.getLogger(__name__)
+
+
+class EventStream:
+    """The status line waits for the first event, so that an early failure can have its own."""
+
+    def __init__(self, send: Send, request_id: str) -> None:
+        self.begun = False
+        self._send = send
+        self._headers = [
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"cache-control", b"no-cache"),
+            (b"x-request-id", request_id.encode()),
+        ]
+
+    async def write(self, data: bytes, *, last: bool = False) -> None:
+        if not self.begun:
+            self.begun = True
+            await self._send(
+                {"type": "http.response.start", "status": 200, "headers": self._headers}
+            )
+        body = b"data: %b\n\n" % data
+        await self._send({"type": "http.response.body", "body": body, "more_body": not last})
 
 
 class Answer(Response):
@@ -52,7 +77,7 @@ class Answer(Response):
                 ):
                     gateway.metrics.watch(generation.samples)
                     if self._body.stream:
-                        outcome = await self._send_events(generation, send)
+                        outcome = await self._send_events(generation, EventStream(send, self._id))
                     else:
                         await (await self._whole(generation))(scope, receive, send)
                         outcome = "200"
@@ -77,14 +102,21 @@ class Answer(Response):
             self._jobs.append(job)
             for sample in job.samples:
                 self._choices[sample] = len(self._choices), self._format(self._body, job, sample)
-            await asyncio.sleep(0)  # a large batch must not hold up the streams
+        if self._params.prompt_logprobs is not None:
+            entries = self._prompt_tokens * self._params.n * (self._params.prompt_logprobs + 1)
+            if entries > MAX_ECHOED_LOGPROBS:
+                raise InvalidArgumentError(
+                    f"echo would return {entries} logprobs, and the most is "
+                    f"{MAX_ECHOED_LOGPROBS}: split the request, or lower logprobs or n",
+                    param="echo",
+                )
 
     async def _whole(self, generation: Generation) -> Response:
         async for _ in generation:
             pass
 
         def render() -> bytes:
-            choices = [self._choice(sample) for sample in generation.samples]
+            choices = [self._choice(sample, sample.output()) for sample in generation.samples]
             head = self._head(self._format.whole_object)
             return to_json(head | {"choices": choices} | self._totals())
 
@@ -92,47 +124,38 @@ class Answer(Response):
         content = render() if self._params.logprobs is None else await asyncio.to_thread(render)
         return Response(content, headers={"X-Request-Id": self._id}, media_type="application/json")
 
-    async def _send_events(self, generation: Generation, send: Send) -> str:
-        async def write(data: bytes, *, more: bool = True) -> None:
-            body = b"data: %b\n\n" % data
-            await send({"type": "http.response.body", "body": body, "more_body": more})
-
-        # The status line waits for the first token, so that an early failure has its own.
-        sample: Sample | None = await anext(generation)
-        headers = [
-            (b"content-type", b"text/event-stream; charset=utf-8"),
-            (b"cache-control", b"no-cache"),
-            (b"x-request-id", self._id.encode()),
-        ]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+    async def _send_events(self, generation: Generation, events: EventStream) -> str:
         options, outcome = self._body.stream_options or StreamOptions(), "200"
         chunk = self._head(self._format.chunk_object)
         if options.include_usage:
             chunk["usage"] = None
         try:
-            while sample:
-                chunk["choices"] = [self._choice(sample)]
+            async for sample in generation:
+                output = sample.output(delta=True)
+                if self._params.prompt_logprobs is None:
+                    chunk["choices"] = [self._choice(sample, output)]
+                else:
+                    chunk["choices"] = [await asyncio.to_thread(self._choice, sample, output)]
                 if options.continuous_usage_stats:
                     chunk["usage"] = self._usage()
-                await write(to_json(chunk))
-                sample = await anext(generation, None)
+                await events.write(to_json(chunk))
             if options.include_usage:
-                await write(to_json(chunk | {"choices": []} | self._totals()))
+                await events.write(to_json(chunk | {"choices": []} | self._totals()))
         except ElasticLLMError as error:
+            if not events.begun:
+                raise
             status, body = describe_error(error)
-            await write(json.dumps(body).encode())
+            await events.write(json.dumps(body).encode())
             outcome = str(status)
-        await write(b"[DONE]", more=False)
+        await events.write(b"[DONE]", last=True)
         return outcome
 
     def _head(self, kind: str) -> Json:
         name = self._body.model or self._gateway.model_name
         return {"id": self._id, "object": kind, "created": self._created, "model": name}
 
-    def _choice(self, sample: Sample) -> Json:
-        """What is new in this sample since the last call."""
+    def _choice(self, sample: Sample, output: CompletionOutput) -> Json:
         index, formatter = self._choices[sample]
-        output = sample.output(delta=True)
         choice = {
             "index": index,
             **formatter.content(output),

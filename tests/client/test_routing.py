@@ -49,7 +49,7 @@ async def test_a_batch_goes_out_in_one_message_and_comes_back_in_order(fleet):
 async def test_a_batch_too_large_for_one_message_arrives_whole(fleet):
     worker = await fleet.worker()
     client = await fleet.client(skip_tokenizer_init=True)
-    prompts = [[i] * 2000 for i in range(50)]
+    prompts = [[i] * 3000 for i in range(50)]
     assert await generate(client, prompts, max_tokens=1) == [[i] for i in range(50)]
     assert worker.messages > 1
 

@@ -39,7 +39,7 @@ async def start_gateway(fleet):
         ending.push_async_callback(asyncio.wait_for, serving, 30)
         ending.callback(setattr, server, "should_exit", True)
         if fleet.listed:
-            await client.wait_for_model()
+            await client.wait_for_model(timeout=120)
         http = httpx.AsyncClient(base_url=url, timeout=30, verify=False, trust_env=False)
         return await ending.enter_async_context(http)
 

@@ -16,6 +16,7 @@ BAD_COMPLETIONS = [
     *({"max_tokens": count} for count in (0, -1, 2**40, 1.5)),
     *({"stop": stop} for stop in ("", ["a"] * 65, "a" * 1025, [1])),
     *({"logit_bias": b} for b in ({"a": 1}, {"258": 1}, {"1": 101}, {"1": None}, {"9" * 5000: 1})),
+    {"echo": True, "prompt": [1] * 1000, "n": 100, "logprobs": 20},
     {"n": 129},
     {"top_p": 0},
     {"seed": 2**64},

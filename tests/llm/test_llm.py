@@ -43,8 +43,9 @@ def test_results_come_in_order_with_text_and_metrics(llm):
     lengths = [9, 1, 5]
     params = [SamplingParams(max_tokens=n, ignore_eos=True, logprobs=1) for n in lengths]
     began = time.time()
-    results = llm.generate(PROMPTS, params)
     tokenizer = llm.get_tokenizer()
+    tokenizer("This must not cut later prompts short", truncation=True, max_length=1)
+    results = llm.generate(PROMPTS, params)
     assert [result.prompt for result in results] == [*PROMPTS[:2], None]
     assert results[1].prompt_token_ids == tokenizer.encode(PROMPTS[1])
     for result, length in zip(results, lengths, strict=True):

@@ -109,7 +109,9 @@ class MockWorker(worker_pb2_grpc.WorkerServicer):
         return sum(map(len, self._streams))
 
     async def start(self):
-        self._server = grpc.aio.server(options=SHARED_OPTIONS)
+        self._server = grpc.aio.server(
+            options=[*SHARED_OPTIONS, ("grpc.http2.max_ping_strikes", 0)]
+        )
         worker_pb2_grpc.add_WorkerServicer_to_server(self, self._server)
         self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
         await self._server.start()

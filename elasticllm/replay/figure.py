@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 from collections.abc import Mapping
 from typing import Literal
 
@@ -53,7 +54,8 @@ def draw_runs(runs: Mapping[str, Results]) -> Figure:
     bins = _arrival_bins(longest)
     for (width, cache, arrivals, latency), (name, run) in zip(grid.T, runs.items(), strict=True):
         start = run.span[0]
-        width.set_title(f"{name}\n{outcomes(run)}", loc="left", fontsize=10, wrap=True)
+        title = (textwrap.fill(line, 60) for line in (name, outcomes(run)))
+        width.set_title("\n".join(title), loc="left", fontsize=10)
         _draw_samples(width, cache, run, start)
         _draw_arrivals(arrivals, run, start, bins)
         _draw_latencies(latency, run, start)

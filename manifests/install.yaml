@@ -191,7 +191,12 @@ spec:
               autoscaling:
                 description: When the shape changes.
                 type: object
-                default: {}
+                default:
+                  enabled: true
+                  widenAbove: 0.85
+                  widenAfterSeconds: 2.0
+                  narrowBelow: 0.5
+                  narrowAfterSeconds: 30.0
                 properties:
                   enabled:
                     description: Whether the shape follows the load.
@@ -512,6 +517,9 @@ spec:
                       type: integer
                     cacheTokens:
                       description: The size of its KV cache.
+                      type: integer
+                    allReduceMicroseconds:
+                      description: Its link, as measured while it serves; else 0.
                       type: integer
                     workers:
                       description: The leader first.

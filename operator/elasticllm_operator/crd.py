@@ -95,7 +95,9 @@ def _autoscaling() -> Json:
             type(option.default), texts[option.name], default=option.default, **limits
         )
     rules = {"self.narrowBelow < self.widenAbove": "narrowBelow must be below widenAbove"}
-    return _object("When the shape changes.", properties, rules, default={})
+    # The API server checks a default against the rules before it fills in the fields' own.
+    default = {name: schema["default"] for name, schema in properties.items()}
+    return _object("When the shape changes.", properties, rules, default=default)
 
 
 def _component(name: str, properties: Json) -> Json:
@@ -212,6 +214,7 @@ def _status() -> Json:
         "name": _field(str, "The group's name, which outlasts reshapes."),
         "epoch": _field(int, "The number of its layout."),
         "cacheTokens": _field(int, "The size of its KV cache."),
+        "allReduceMicroseconds": _field(int, "Its link, as measured while it serves; else 0."),
         "workers": _list("The leader first.", _object("A worker.", worker)),
     }
     reshape = {

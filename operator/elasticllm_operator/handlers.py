@@ -28,30 +28,29 @@ class Dispatcher:
         self._api = api
         self._installation = installation
         self._nodes: dict[str, Node] = {}
-        self._running: dict[tuple[str, str], tuple[Supervisor, asyncio.Task[None]]] = {}
+        self._supervisors: dict[tuple[str, str], Supervisor] = {}
 
     async def on_resource(self, event: Any, **_: Any) -> None:
         resource = Resource(event["object"])
         key = (resource.namespace, resource.child_name())
-        supervisor, task = self._running.get(key, (None, None))
-        deleted = event["type"] == "DELETED" or "deletionTimestamp" in resource.body["metadata"]
-        if supervisor and task:
-            is_same = supervisor.resource.uid == resource.uid
-            if is_same and not deleted:
-                supervisor.update(resource)
-                return
-            if is_same or not deleted:  # it is gone, or its name has a new owner
-                task.cancel()
-                del self._running[key]
-        if not deleted:
-            supervisor = Supervisor(self._api, resource, self._installation, self._nodes)
-            self._running[key] = supervisor, asyncio.create_task(supervisor.run())
+        present = self._supervisors.get(key)
+        is_known = present is not None and present.resource.uid == resource.uid
+        if event["type"] == "DELETED" or "deletionTimestamp" in resource.body["metadata"]:
+            if is_known:
+                self._supervisors.pop(key).task.cancel()
+        elif present and is_known:
+            present.update(resource)
+        else:
+            if present:  # an earlier resource of this name
+                present.task.cancel()
+            self._supervisors[key] = Supervisor(
+                self._api, resource, self._installation, self._nodes
+            )
 
     async def on_pod(self, event: Any, **_: Any) -> None:
         pod: Json = event["object"]
         key = (pod["metadata"]["namespace"], pod["metadata"]["labels"][NAME_LABEL])
-        if key in self._running:  # a supervisor that starts later lists its pods
-            supervisor, _task = self._running[key]
+        if supervisor := self._supervisors.get(key):  # one that starts later lists its pods
             supervisor.note_pod(pod, gone=event["type"] == "DELETED")
 
     async def on_node(self, event: Any, **_: Any) -> None:
@@ -60,11 +59,11 @@ class Dispatcher:
             self._nodes.pop(name, None)
         elif self._nodes.get(name) != node:
             self._nodes[name] = node
-            for supervisor, _task in self._running.values():
+            for supervisor in self._supervisors.values():
                 supervisor.wake()
 
     async def close(self, **_: Any) -> None:
-        tasks = [task for _supervisor, task in self._running.values()]
+        tasks = [supervisor.task for supervisor in self._supervisors.values()]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)

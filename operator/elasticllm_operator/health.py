@@ -71,8 +71,8 @@ def problem(pod: Json) -> Problem | None:
     status, name = pod.get("status", {}), pod["metadata"]["name"]
     scheduled = _condition(pod, "PodScheduled")
     if scheduled.get("status") == "False":
-        cause = scheduled.get("message", "").partition(" preemption:")[0]
-        return Reason.UNSCHEDULABLE.because(f"pod {name} waits for a node: {cause}")
+        cause = scheduled.get("message", "").partition(". ")[0]
+        return Reason.UNSCHEDULABLE.because(f"no node takes the pod: {cause}")
     if status.get("phase") == "Failed" and "reason" in status:
         cause = status.get("message", status["reason"])
         return KubeReason.POD_REJECTED.because(f"the node ended pod {name}: {cause}")

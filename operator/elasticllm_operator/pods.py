@@ -6,7 +6,7 @@ from elasticllm.core.errors import InvalidArgumentError
 from elasticllm.core.sizes import parse_size
 from elasticllm.rpc.channel import TOKEN_VARIABLE, WORKER_PORT
 from elasticllm_operator.merge import merge
-from elasticllm_operator.resource import Json, Resource, digest
+from elasticllm_operator.resource import GROUP, Json, Resource, digest
 
 GATEWAY_PORT = 8000
 GPU = "nvidia.com/gpu"
@@ -18,6 +18,7 @@ WORKERS_SUFFIX = "-workers"
 NEW_NODE_S = 1800  # enough to add a node, pull the image and fill a worker
 IMAGE_GROUP_ID = 65532
 RUNTIME_BYTES = 512 << 20  # PyTorch itself, outside a CPU worker's budget
+CPU_BUDGET = "5Gi"  # about what a CPU worker takes for a small model, if it is given no budget
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,10 +123,9 @@ def gateway_template(resource: Resource, installation: Installation, token: str)
             }
         ],
     }
-    template = _template(resource, installation, "gateway", pod, container)
     # The token is read at start, so a new one needs new pods.
-    template["metadata"]["annotations"]["elasticllm.io/token-digest"] = digest(token)
-    return template
+    marked = {"metadata": {"annotations": {f"{GROUP}/token-digest": digest(token)}}}
+    return dict(merge(_template(resource, installation, "gateway", pod, container), marked))
 
 
 def _template(
@@ -175,7 +175,7 @@ def _worker_resources(resource: Resource, on_gpu: bool) -> Json:
     if on_gpu:
         requests = {"cpu": str(2 * count), "memory": f"{8 * count}Gi"}
         return dict(merge(_resources(requests, section), {"limits": {GPU: str(count)}}))
-    budget = parse_size("workerMemory", resource.engine_options().worker_memory or "1Gi")
+    budget = parse_size("workerMemory", resource.engine_options().worker_memory or CPU_BUDGET)
     memory = count * (budget + RUNTIME_BYTES) >> 20
     return _resources({"cpu": f"{250 * count}m", "memory": f"{memory}Mi"}, section)
 

@@ -9,11 +9,11 @@ from contextlib import suppress
 from elasticllm.core.errors import ElasticLLMError
 from elasticllm_operator.api import FIELD_MANAGER, Api, new_object
 from elasticllm_operator.resource import KIND, Json, Resource
-from elasticllm_operator.status import USAGE_FIELD, timestamp
+from elasticllm_operator.status import timestamp, without_readings
 
 logger = logging.getLogger(__name__)
 
-USAGE_INTERVAL_S = 5.0  # under load it changes at every look
+READINGS_INTERVAL_S = 5.0
 RETRY_S = 5.0
 
 
@@ -77,8 +77,8 @@ class Reporter:
         status = await self._build(self.status)
         if status == self.status:
             return None
-        early_s = self._written_at + USAGE_INTERVAL_S - time.monotonic()
-        if early_s > 0 and status == self.status | {USAGE_FIELD: status.get(USAGE_FIELD)}:
+        early_s = self._written_at + READINGS_INTERVAL_S - time.monotonic()
+        if early_s > 0 and without_readings(status) == without_readings(self.status):
             return early_s
         metadata = {
             key: self._resource.body["metadata"][key] for key in ("name", "namespace", "uid")

@@ -12,7 +12,6 @@ from elasticllm_operator.pods import GATEWAY_PORT
 from elasticllm_operator.reasons import KubeReason
 from elasticllm_operator.resource import Json, Resource
 
-USAGE_FIELD = "cacheUsagePercent"
 _LASTING_FIELDS = ("model", "revision", "template", "lastReshape")
 
 
@@ -47,7 +46,7 @@ def build_status(
         "groups": _groups(observed, workers),
         "workers": sum(shape),
         "spares": observed.spares,
-        USAGE_FIELD: round(100 * used / max(1, total)),
+        "cacheUsagePercent": round(100 * used / max(1, total)),
         "selector": ",".join(map("=".join, resource.selector("worker").items())),
     }
     templates = {worker.template for worker in workers}
@@ -56,6 +55,12 @@ def build_status(
     if observed.last_reshape:
         status["lastReshape"] = _reshape(observed.last_reshape)
     return status
+
+
+def without_readings(status: Json) -> Json:
+    """Blank the figures that change at every look while requests run."""
+    groups = [group | {"allReduceMicroseconds": 0} for group in status.get("groups", ())]
+    return status | {"cacheUsagePercent": 0, "groups": groups}
 
 
 def with_problem(resource: Resource, problem: Problem | None, previous: Json, now: float) -> Json:
@@ -123,6 +128,7 @@ def _groups(observed: Status, workers: Sequence[FleetWorker]) -> list[Json]:
             "name": group.layout.group,
             "epoch": group.layout.epoch,
             "cacheTokens": group.stats.kv_blocks_total * block_size,
+            "allReduceMicroseconds": round(group.stats.all_reduce_s * 1e6),
             "workers": [
                 {"address": member.address, "shards": list(member.shards)}
                 | places.get(member.address, {})

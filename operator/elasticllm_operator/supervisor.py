@@ -47,6 +47,8 @@ class _Deleted(Exception):
 
 
 class Supervisor:
+    """Works from its creation until `task` is cancelled, or the resource is found to be gone."""
+
     def __init__(
         self,
         api: Api,
@@ -66,6 +68,7 @@ class Supervisor:
         self._accepted = resource  # the one that the controller has
         self._observed: tuple[Resource, Status] | None = None  # its last word, and about which
         self._problem: Problem | None = None
+        self.task = asyncio.create_task(self._run())
 
     def update(self, resource: Resource) -> None:
         if resource.generation > self.resource.generation:
@@ -81,8 +84,7 @@ class Supervisor:
         if self._controller:
             self._controller.wake()
 
-    async def run(self) -> None:
-        """Run until cancelled, or until the resource is found to be gone."""
+    async def _run(self) -> None:
         exists = True
         while exists:
             self._controller = None

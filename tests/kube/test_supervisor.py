@@ -1,0 +1,99 @@
+"""The supervisor with the real controller, over an API in memory whose pods never start."""
+
+import asyncio
+import copy
+from contextlib import asynccontextmanager
+
+import pytest
+
+from elasticllm.core.errors import UnavailableError
+from elasticllm_operator import supervisor as supervisor_module
+from elasticllm_operator.resource import KIND, Resource
+from elasticllm_operator.supervisor import Supervisor
+from tests.kube.fakes import INSTALLATION, FakeApi, resource
+from tests.support.mock_worker import until
+
+
+@pytest.fixture(autouse=True)
+def frequent_resync(monkeypatch):
+    monkeypatch.setattr(supervisor_module, "RESYNC_S", 0.02)
+
+
+@asynccontextmanager
+async def supervised(api):
+    owner = Resource(copy.deepcopy(api.objects[KIND, "chat"]))
+    task = Supervisor(api, owner, INSTALLATION, {}).task
+    try:
+        yield task
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+
+
+async def until_summary(api, summary):
+    await until(lambda: api.objects[KIND, "chat"].get("status", {}).get("summary") == summary)
+
+
+async def test_a_restart_and_the_resyncs_after_it_write_nothing():
+    api = FakeApi(resource().body)
+    async with supervised(api):
+        await until_summary(api, "StartingWorkers")
+        await until(lambda: {"Deployment", "Pod", "Event"} <= set(api.writes))
+        await asyncio.sleep(0.5)
+    api.writes.clear()
+    async with supervised(api):
+        await asyncio.sleep(1)
+    assert not api.writes
+    assert len(api.all("Pod")) == 1
+
+
+async def test_deleted_objects_come_back_and_the_token_stays():
+    api = FakeApi(resource().body)
+    async with supervised(api):
+        await until(lambda: api.all("Deployment"))
+        secret = api.objects.pop(("Secret", "chat-token"))
+        del api.objects["Service", "chat"]
+        await until(lambda: api.all("Secret") and ("Service", "chat") in api.objects)
+    assert api.all("Secret")[0]["data"] == secret["data"]
+
+
+async def test_an_object_of_somebody_else_is_left_alone():
+    theirs = {"kind": "Service", "metadata": {"name": "chat"}}
+    api = FakeApi(resource().body, copy.deepcopy(theirs))
+    async with supervised(api):
+        await until_summary(api, "NameTaken")
+        assert api.objects.pop(("Service", "chat")) == theirs
+        await until_summary(api, "StartingWorkers")
+
+
+async def test_a_spec_that_only_the_engine_refuses_is_reported_until_it_is_mended():
+    api = FakeApi(resource(engine={"workerMemory": "0"}).body)
+    async with supervised(api):
+        await until_summary(api, "InvalidSpec")
+        assert not api.all("Pod")
+        api.objects[KIND, "chat"] = resource(generation=2).body
+        await until_summary(api, "StartingWorkers")
+    assert api.objects[KIND, "chat"]["status"]["observedGeneration"] == 2
+
+
+async def test_it_waits_out_an_api_that_does_not_answer():
+    api, failures = FakeApi(resource().body), [UnavailableError("down")] * 3
+    get = api.get
+
+    async def flaky_get(*args):
+        if failures:
+            raise failures.pop()
+        return await get(*args)
+
+    api.get = flaky_get
+    async with supervised(api):
+        await until_summary(api, "StartingWorkers")
+    assert [event for event in api.all("Event") if event["type"] == "Warning"] == []
+
+
+async def test_it_ends_when_the_watch_has_missed_the_resources_deletion():
+    api = FakeApi(resource().body)
+    async with supervised(api) as task:
+        await until_summary(api, "StartingWorkers")
+        api.objects[KIND, "chat"]["metadata"]["uid"] = "another"
+        await asyncio.wait_for(task, 60)

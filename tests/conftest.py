@@ -1,7 +1,12 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 from tests.support.checkpoints import save_tiny_llama
+
+# Tests run more processes than there are cores, where waiting OpenMP threads would spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -8,6 +8,7 @@ from elasticllm.core.checks import check_bool, check_choice, check_int, check_nu
 from elasticllm.core.sizes import parse_size
 
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+DEFAULT_MAX_NUM_SEQS = {"cpu": 64, "cuda": 512}
 
 
 def _option(default: Any, text: str, *choices: str) -> Any:

@@ -163,7 +163,9 @@ class Scheduler:
             if sequence.detached or sequence.pending:
                 continue
             needed = blocks_for(len(sequence.tokens), size)
-            if needed > self.pool.capacity:
+            # One that may outgrow this cache starts only if it leaves the others room.
+            outgrows = sequence.full_length > self.pool.capacity * size
+            if outgrows and 2 * needed > self.pool.capacity:
                 self._too_long[sequence] = None
                 taken.append(sequence)
                 continue

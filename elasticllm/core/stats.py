@@ -48,6 +48,7 @@ class ReshapeReport:
     prepare_s: float
     bytes_moved: int
     finished_at: float
+    copy_s: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)

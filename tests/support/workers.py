@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 import grpc
@@ -68,6 +69,9 @@ class WorkerProcess:
         request = pb.LoadModelRequest(options=encoded, shards=shards, peers=peers)
         return decode(self.call("LoadModel", request), WorkerStats)
 
+    def unload(self):
+        self.call("Unload", pb.UnloadRequest())
+
     def export(self, shards, **fields):
         return self.call("ExportShards", pb.ExportShardsRequest(shards=shards, **fields))
 
@@ -100,7 +104,7 @@ class Bench:
         for number, worker in enumerate(self.workers):
             if worker.process.poll() is None:
                 wait_until(lambda worker=worker: not worker.stats().busy)
-                worker.call("Unload", pb.UnloadRequest())
+                worker.unload()
             else:
                 self.workers[number] = WorkerProcess().connect()
         self.layout = None
@@ -114,7 +118,8 @@ class Bench:
 
     def start(self, model, width=1, **options):
         self.options = EngineOptions(model=str(model), **{"dtype": "float32"} | options)
-        self.info = [worker.load(self.options).model for worker in self.workers][0]  # noqa: RUF015
+        with ThreadPoolExecutor() as threads:
+            self.info, *_ = threads.map(lambda w: w.load(self.options).model, self.workers)
         self.form(self.workers[:width])
 
     def form(self, workers):
@@ -129,8 +134,10 @@ class Bench:
         return plan_layout(group="g", epoch=next(_numbers), num_shards=shards, workers=members)
 
     def reshape(self, target, **fields):
-        """To a width, a list of workers (the leader first), or a dict of workers and shards."""
-        if isinstance(target, dict):
+        """To a width, a list of workers (the leader first), a dict of their shards, or a Layout."""
+        if isinstance(target, Layout):
+            layout = target
+        elif isinstance(target, dict):
             members = tuple(worker.member(shards) for worker, shards in target.items())
             layout = Layout(group="g", epoch=next(_numbers), members=members)
         else:

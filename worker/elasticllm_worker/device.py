@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from elasticllm.core.errors import InvalidArgumentError
+from elasticllm.core.options import DEFAULT_MAX_NUM_SEQS
 from elasticllm_worker.memory.pages import HostRegion, Region
 
 
@@ -18,7 +19,7 @@ class Device:
     torch = torch.device("cpu")
     name = "cpu"
     page_size = mmap.PAGESIZE
-    max_num_seqs, max_num_batched_tokens = 64, 512
+    max_num_seqs, max_num_batched_tokens = DEFAULT_MAX_NUM_SEQS["cpu"], 512
 
     def reserve(self, size: int) -> Region:
         return HostRegion(size)
@@ -50,7 +51,7 @@ class Device:
 
 
 class CudaDevice(Device):
-    max_num_seqs, max_num_batched_tokens = 512, 8192
+    max_num_seqs, max_num_batched_tokens = DEFAULT_MAX_NUM_SEQS["cuda"], 8192
 
     def __init__(self, gpu: int) -> None:
         from elasticllm_worker.memory import cuda_pages  # a CPU worker needs no CUDA package

@@ -3,6 +3,7 @@
 import math
 import os
 import socket
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,7 @@ def _words(*paths: str) -> list[str]:
     return [word for path in map(Path, paths) if path.exists() for word in path.read_text().split()]
 
 
+@cache
 def host_id() -> str:
     """The same in all containers of one machine."""
     return "".join(_words("/proc/sys/kernel/random/boot_id")) or socket.gethostname()

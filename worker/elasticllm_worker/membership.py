@@ -24,6 +24,7 @@ class Membership:
         """Only a holder of `busy` changes the epoch or the mapped pages."""
         self.model, self._busy = model, busy
         self.role: tuple[Epoch | None, Leader | None] = (None, None)  # one value, for readers
+        self.max_width: int | None = None  # for when it leads; None takes the old leader's
         self._runs: dict[Epoch, Future[None]] = {}
         self._engine = ThreadPoolExecutor(1, "engine", self._set_up_thread)
 
@@ -53,6 +54,11 @@ class Membership:
             where = f"its leader is {layout.leader.address}" if layout else "it is in no group"
             raise UnavailableError(f"this worker does not lead: {where}")
         return leader
+
+    def set_max_width(self, max_width: int) -> None:
+        self.max_width = max_width
+        if leader := self.leader:
+            leader.set_max_width(max_width)
 
     def adopt(self, epoch: Epoch | None, leader: Leader | None) -> None:
         self.role = epoch, leader

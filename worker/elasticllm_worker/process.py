@@ -58,7 +58,7 @@ def _set_up(host: str, shares_gpu: bool) -> None:
     machine.stop_preempting()
     settings = {
         "NCCL_RUNTIME_CONNECT": "0",  # connect in prepare, not in the new layout's first step
-        "TRANSFORMERS_VERBOSITY": "error",
+        "GOMP_SPINCOUNT": "5000",  # spans the gap between two operations, but not a busy neighbour
     }
     with suppress(ValueError):
         if ipaddress.ip_address(host).is_loopback:

@@ -29,7 +29,7 @@ from elasticllm_worker.membership import Membership
 from elasticllm_worker.memory.pages import trim_heap
 from elasticllm_worker.peers import Peers
 from elasticllm_worker.reshape.lease import Lease
-from elasticllm_worker.transfer import Receiver
+from elasticllm_worker.transfer.chunked import Receiver
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,6 @@ class Worker:
         self._membership: Membership | None = None
         self._busy = threading.Lock()
         self._highest_epoch = 0
-        self._host_id = host.host_id()
 
     @property
     def membership(self) -> Membership:
@@ -195,7 +194,7 @@ class Worker:
             worker_id=self.worker_id,
             pid=os.getpid(),
             version=__version__,
-            host_id=self._host_id,
+            host_id=host.host_id(),
             memory=self.memory(),
             highest_epoch=self._highest_epoch,
             busy=self._busy.locked(),

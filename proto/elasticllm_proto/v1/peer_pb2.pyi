@@ -160,6 +160,35 @@ class PrepareRequest(_message.Message):
 Global___PrepareRequest: _TypeAlias = PrepareRequest  # noqa: Y015
 
 @_typing.final
+class StageRequest(_message.Message):
+    """Only a call's first one has content."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXPORT_FIELD_NUMBER: _builtins.int
+    HOST_ID_FIELD_NUMBER: _builtins.int
+    HANDLE_FIELD_NUMBER: _builtins.int
+    host_id: _builtins.str
+    handle: _builtins.bytes
+    """A CUipcMemHandle."""
+    @_builtins.property
+    def export(self) -> _worker_pb2.ExportShardsRequest: ...
+    def __init__(
+        self,
+        *,
+        export: _worker_pb2.ExportShardsRequest | None = ...,
+        host_id: _builtins.str = ...,
+        handle: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["export", b"export"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "handle", b"handle", "host_id", b"host_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StageRequest: _TypeAlias = StageRequest  # noqa: Y015
+
+@_typing.final
 class CommitRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -6,7 +6,7 @@ import warnings
 from elasticllm_proto.v1 import peer_pb2 as elasticllm__proto_dot_v1_dot_peer__pb2
 from elasticllm_proto.v1 import worker_pb2 as elasticllm__proto_dot_v1_dot_worker__pb2
 
-GRPC_GENERATED_VERSION = '1.84.5'
+GRPC_GENERATED_VERSION = '1.84.0'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -48,6 +48,11 @@ class PeerStub:
         self.Prepare = channel.unary_unary(
                 '/elasticllm.v1.Peer/Prepare',
                 request_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.PrepareRequest.SerializeToString,
+                response_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.Done.FromString,
+                _registered_method=True)
+        self.Stage = channel.stream_stream(
+                '/elasticllm.v1.Peer/Stage',
+                request_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.StageRequest.SerializeToString,
                 response_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.Done.FromString,
                 _registered_method=True)
         self.Commit = channel.unary_unary(
@@ -102,6 +107,14 @@ class PeerServicer:
 
     def Prepare(self, request, context):
         """Maps pages for the coming shards, and builds the next epoch's communicator.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Stage(self, request_iterator, context):
+        """Between GPUs of one host, in place of ExportShards' chunks: for each request the holder fills the
+        receiver's staging buffer with the next bytes, and answers.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -165,6 +178,11 @@ def add_PeerServicer_to_server(servicer, server):
             'Prepare': grpc.unary_unary_rpc_method_handler(
                     servicer.Prepare,
                     request_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.PrepareRequest.FromString,
+                    response_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.Done.SerializeToString,
+            ),
+            'Stage': grpc.stream_stream_rpc_method_handler(
+                    servicer.Stage,
+                    request_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.StageRequest.FromString,
                     response_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.Done.SerializeToString,
             ),
             'Commit': grpc.unary_unary_rpc_method_handler(
@@ -278,6 +296,33 @@ class Peer:
             target,
             '/elasticllm.v1.Peer/Prepare',
             elasticllm__proto_dot_v1_dot_peer__pb2.PrepareRequest.SerializeToString,
+            elasticllm__proto_dot_v1_dot_peer__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Stage(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/elasticllm.v1.Peer/Stage',
+            elasticllm__proto_dot_v1_dot_peer__pb2.StageRequest.SerializeToString,
             elasticllm__proto_dot_v1_dot_peer__pb2.Done.FromString,
             options,
             channel_credentials,

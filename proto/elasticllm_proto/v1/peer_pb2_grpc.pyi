@@ -42,6 +42,10 @@ class PeerStub:
     """Copies KV blocks within the worker, while the leader runs no step."""
     Prepare: _grpc.UnaryUnaryMultiCallable[_peer_pb2.PrepareRequest, _peer_pb2.Done]
     """Maps pages for the coming shards, and builds the next epoch's communicator."""
+    Stage: _grpc.StreamStreamMultiCallable[_peer_pb2.StageRequest, _peer_pb2.Done]
+    """Between GPUs of one host, in place of ExportShards' chunks: for each request the holder fills the
+    receiver's staging buffer with the next bytes, and answers.
+    """
     Commit: _grpc.UnaryUnaryMultiCallable[_peer_pb2.CommitRequest, _peer_pb2.Done]
     """Takes the next epoch."""
     Finish: _grpc.UnaryUnaryMultiCallable[_peer_pb2.FinishRequest, _peer_pb2.Done]
@@ -66,6 +70,10 @@ class PeerAsyncStub(PeerStub):
     """Copies KV blocks within the worker, while the leader runs no step."""
     Prepare: _aio.UnaryUnaryMultiCallable[_peer_pb2.PrepareRequest, _peer_pb2.Done]  # type: ignore[assignment]
     """Maps pages for the coming shards, and builds the next epoch's communicator."""
+    Stage: _aio.StreamStreamMultiCallable[_peer_pb2.StageRequest, _peer_pb2.Done]  # type: ignore[assignment]
+    """Between GPUs of one host, in place of ExportShards' chunks: for each request the holder fills the
+    receiver's staging buffer with the next bytes, and answers.
+    """
     Commit: _aio.UnaryUnaryMultiCallable[_peer_pb2.CommitRequest, _peer_pb2.Done]  # type: ignore[assignment]
     """Takes the next epoch."""
     Finish: _aio.UnaryUnaryMultiCallable[_peer_pb2.FinishRequest, _peer_pb2.Done]  # type: ignore[assignment]
@@ -105,6 +113,16 @@ class PeerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_peer_pb2.Done, _abc.Awaitable[_peer_pb2.Done]]:
         """Maps pages for the coming shards, and builds the next epoch's communicator."""
+
+    @_abc_1.abstractmethod
+    def Stage(
+        self,
+        request_iterator: _MaybeAsyncIterator[_peer_pb2.StageRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_peer_pb2.Done], _abc.AsyncIterator[_peer_pb2.Done]]:
+        """Between GPUs of one host, in place of ExportShards' chunks: for each request the holder fills the
+        receiver's staging buffer with the next bytes, and answers.
+        """
 
     @_abc_1.abstractmethod
     def Commit(

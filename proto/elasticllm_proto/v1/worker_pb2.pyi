@@ -588,6 +588,7 @@ class ReshapeReport(_message.Message):
     PREPARE_S_FIELD_NUMBER: _builtins.int
     BYTES_MOVED_FIELD_NUMBER: _builtins.int
     FINISHED_AT_FIELD_NUMBER: _builtins.int
+    COPY_S_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     epoch: _builtins.int
     from_width: _builtins.int
@@ -597,11 +598,12 @@ class ReshapeReport(_message.Message):
     pause_s: _builtins.float
     """From the end of the old layout's last step until every member has taken the new epoch."""
     duration_s: _builtins.float
-    """From the call to the release, prepare_s included."""
+    """From the call to the release. prepare_s and copy_s are its first two parts."""
     prepare_s: _builtins.float
     bytes_moved: _builtins.int
     finished_at: _builtins.float
     """Unix time."""
+    copy_s: _builtins.float
     def __init__(
         self,
         *,
@@ -615,10 +617,11 @@ class ReshapeReport(_message.Message):
         prepare_s: _builtins.float = ...,
         bytes_moved: _builtins.int = ...,
         finished_at: _builtins.float = ...,
+        copy_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_moved", b"bytes_moved", "duration_s", b"duration_s", "epoch", b"epoch", "finished_at", b"finished_at", "from_width", b"from_width", "group", b"group", "pause_s", b"pause_s", "prepare_s", b"prepare_s", "reason", b"reason", "to_width", b"to_width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_moved", b"bytes_moved", "copy_s", b"copy_s", "duration_s", b"duration_s", "epoch", b"epoch", "finished_at", b"finished_at", "from_width", b"from_width", "group", b"group", "pause_s", b"pause_s", "prepare_s", b"prepare_s", "reason", b"reason", "to_width", b"to_width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,7 +5,7 @@ import warnings
 
 from elasticllm_proto.v1 import worker_pb2 as elasticllm__proto_dot_v1_dot_worker__pb2
 
-GRPC_GENERATED_VERSION = '1.84.5'
+GRPC_GENERATED_VERSION = '1.84.0'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -136,7 +136,8 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def SetMaxWidth(self, request, context):
-        """Tells a leader how far its group may be widened, so that it can refuse what will never fit.
+        """Tells a worker how far a group that it leads, now or later, may be widened. A leader refuses
+        requests that will never fit.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

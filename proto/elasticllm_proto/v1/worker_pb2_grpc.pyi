@@ -64,7 +64,9 @@ class WorkerStub:
     workers that are in none and hold their shards already.
     """
     SetMaxWidth: _grpc.UnaryUnaryMultiCallable[_worker_pb2.SetMaxWidthRequest, _worker_pb2.WorkerStats]
-    """Tells a leader how far its group may be widened, so that it can refuse what will never fit."""
+    """Tells a worker how far a group that it leads, now or later, may be widened. A leader refuses
+    requests that will never fit.
+    """
     Generate: _grpc.StreamStreamMultiCallable[_worker_pb2.GenerateRequest, _worker_pb2.GenerateResponse]
     """Called on a leader. One stream carries many requests, and gets one message for each engine step.
     Ending the call aborts its requests; closing only the sending side lets them finish.
@@ -96,7 +98,9 @@ class WorkerAsyncStub(WorkerStub):
     workers that are in none and hold their shards already.
     """
     SetMaxWidth: _aio.UnaryUnaryMultiCallable[_worker_pb2.SetMaxWidthRequest, _worker_pb2.WorkerStats]  # type: ignore[assignment]
-    """Tells a leader how far its group may be widened, so that it can refuse what will never fit."""
+    """Tells a worker how far a group that it leads, now or later, may be widened. A leader refuses
+    requests that will never fit.
+    """
     Generate: _aio.StreamStreamMultiCallable[_worker_pb2.GenerateRequest, _worker_pb2.GenerateResponse]  # type: ignore[assignment]
     """Called on a leader. One stream carries many requests, and gets one message for each engine step.
     Ending the call aborts its requests; closing only the sending side lets them finish.
@@ -167,7 +171,9 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.SetMaxWidthRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.WorkerStats, _abc.Awaitable[_worker_pb2.WorkerStats]]:
-        """Tells a leader how far its group may be widened, so that it can refuse what will never fit."""
+        """Tells a worker how far a group that it leads, now or later, may be widened. A leader refuses
+        requests that will never fit.
+        """
 
     @_abc_1.abstractmethod
     def Generate(

@@ -3,8 +3,8 @@
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
+from torch._C import _distributed_c10d as dist  # torch.distributed hides the options
 
 from elasticllm.core.errors import UnavailableError
 from elasticllm_worker.collectives import Communicator, Rendezvous
@@ -54,7 +54,7 @@ class GlooCommunicator(Communicator):
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         gathered = tensor.new_empty(self._width, *tensor.shape)
-        options = dist.distributed_c10d.AllgatherOptions()
+        options = dist.AllgatherOptions()
         self._run("allgather", [list(gathered)], [tensor], options=options)
         return gathered
 

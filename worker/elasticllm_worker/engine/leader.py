@@ -157,7 +157,7 @@ class Leader:
             )
 
     def set_max_width(self, max_width: int) -> None:
-        with self.locked():
+        with self._changed:
             self._requests.max_width = max_width
             self._requests.set_capacity(self._kv_blocks)
 

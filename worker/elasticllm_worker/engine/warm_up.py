@@ -4,7 +4,9 @@ import numpy as np
 
 from elasticllm.core.batching import Row
 from elasticllm.core.blocks import blocks_for
+from elasticllm.core.layout import split_evenly
 from elasticllm.core.request import Request, SamplingParams
+from elasticllm.core.scheduler import SchedulerConfig
 from elasticllm.core.sequence import Sequence
 from elasticllm.core.step import StepPlan
 from elasticllm_worker.collectives import Communicator
@@ -21,13 +23,12 @@ def warm_up(model: LoadedModel) -> None:
     sizes, limits = model.kernels.warm_up_sizes, model.limits
     if not sizes:
         return
-    longest = min(limits.max_model_len, limits.max_num_batched_tokens)
-    batches = {(1,) * min(size, limits.max_num_seqs) for size in sizes}
-    batches |= {(min(size, longest),) for size in sizes}
+    counts = {min(size, limits.max_num_batched_tokens) for size in sizes}
+    batches = [(1,), *(_lengths(count, limits) for count in sorted(counts))]
     model.store.hold([0], 1)
     runner = Runner(model, [range(1)], 0, Communicator())
     try:
-        for lengths in sorted(batches):
+        for lengths in batches:
             logits = runner.forward(_plan(lengths))
         logits = logits.new_zeros(1, model.info.vocab_size)
         for params in _SETTINGS:
@@ -37,6 +38,11 @@ def warm_up(model: LoadedModel) -> None:
         model.device.wait()
         runner.close()
         model.store.hold((), 0)
+
+
+def _lengths(tokens: int, limits: SchedulerConfig) -> tuple[int, ...]:
+    count = blocks_for(tokens, limits.max_model_len)
+    return tuple(map(len, split_evenly(tokens, count)))[: limits.max_num_seqs]
 
 
 def _plan(lengths: tuple[int, ...]) -> StepPlan:

@@ -1,5 +1,6 @@
-"""A Region in CUDA virtual memory."""
+"""GPU memory from the driver itself: a Region of virtual memory, and a buffer to share."""
 
+import ctypes
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -8,6 +9,8 @@ import torch
 from cuda.bindings import driver
 
 from elasticllm.core.errors import DoesNotFitError, ElasticLLMError
+
+_HANDLE_BYTES = 64
 
 
 def _checked(reply: tuple[Any, ...]) -> Any:
@@ -42,8 +45,37 @@ def page_size(gpu: int) -> int:
     return int(_checked(driver.cuMemGetAllocationGranularity(_properties(gpu), least)))
 
 
+def _bytes_at(address: int, size: int) -> torch.Tensor:
+    interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
+
+
+class SharedBuffer:
+    """GPU memory that another process on this host can open by its handle."""
+
+    def __init__(self, gpu: int, size: int, handle: bytes | None = None) -> None:
+        torch.cuda.set_device(gpu)
+        self._context, self._owned = _context(gpu), handle is None
+        _checked(driver.cuCtxSetCurrent(self._context))
+        if handle is None:
+            self._address = _checked(driver.cuMemAlloc(size))
+            ipc = _checked(driver.cuIpcGetMemHandle(self._address))
+        else:
+            ipc = driver.CUipcMemHandle()
+            ctypes.memmove(ipc.getPtr(), handle.ljust(_HANDLE_BYTES), _HANDLE_BYTES)
+            peer_access = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+            self._address = _checked(driver.cuIpcOpenMemHandle(ipc, peer_access))
+        self.handle = ctypes.string_at(ipc.getPtr(), _HANDLE_BYTES)
+        self.data = _bytes_at(int(self._address), size)
+
+    def close(self) -> None:
+        _checked(driver.cuCtxSetCurrent(self._context))
+        _checked((driver.cuMemFree if self._owned else driver.cuIpcCloseMemHandle)(self._address))
+
+
 class CudaRegion:
     def __init__(self, gpu: int, size: int) -> None:
+        torch.cuda.set_device(gpu)
         page = page_size(gpu)
         self._context, self._properties, self._size = _context(gpu), _properties(gpu), size
         self._access = driver.CUmemAccessDesc()
@@ -53,10 +85,7 @@ class CudaRegion:
         self._base = int(_checked(driver.cuMemAddressReserve(size, page, 0, 0)))
         # PyTorch asks the driver where the first address lives, so it must be mapped for a moment.
         self.map(0, page)
-        interface = {"shape": (size,), "typestr": "|u1", "data": (self._base, False), "version": 2}
-        self.data = torch.as_tensor(
-            SimpleNamespace(__cuda_array_interface__=interface), device=torch.device("cuda", gpu)
-        )
+        self.data = _bytes_at(self._base, size)
         self.unmap(0, page)
 
     def map(self, offset: int, size: int) -> None:

@@ -122,12 +122,12 @@ class ShardStore:
 
     # ---- KV
 
-    def read_kv(self, head: int, slots: Tensor) -> Tensor:
+    def read_kv(self, head: int, blocks: Tensor, offsets: Tensor) -> Tensor:
         """[slots, *slot_shape]"""
-        return self._cache[head][slots // BLOCK_SIZE, :, :, slots % BLOCK_SIZE]
+        return self._cache[head][blocks, :, :, offsets]
 
-    def write_kv(self, head: int, slots: Tensor, values: Tensor) -> None:
-        self._cache[head][slots // BLOCK_SIZE, :, :, slots % BLOCK_SIZE] = values
+    def write_kv(self, head: int, blocks: Tensor, offsets: Tensor, values: Tensor) -> None:
+        self._cache[head][blocks, :, :, offsets] = values
 
     def copy_blocks(self, sources: list[int], targets: list[int]) -> None:
         pairs = torch.tensor([sources, targets], dtype=torch.int64, device=self.device.torch)

@@ -40,6 +40,7 @@ class Reshape:
                 self._prepare()
                 prepared = time.monotonic()
                 self._copy()
+                copied = time.monotonic()
                 pause_s = self._switch()
                 self._release()
             finally:
@@ -53,6 +54,7 @@ class Reshape:
                 pause_s=pause_s,
                 duration_s=time.monotonic() - start,
                 prepare_s=prepared - start,
+                copy_s=copied - prepared,
                 bytes_moved=self._bytes_moved,
                 finished_at=time.time(),
             )

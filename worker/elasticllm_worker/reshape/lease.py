@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from elasticllm.core.errors import ConflictError, ElasticLLMError, FailedPreconditionError
 from elasticllm.core.layout import Layout
@@ -14,7 +15,9 @@ from elasticllm_worker.engine.epoch import Epoch
 from elasticllm_worker.engine.leader import Leader, LeaderState
 from elasticllm_worker.membership import Membership
 from elasticllm_worker.peers import Peers
-from elasticllm_worker.transfer import check_model
+from elasticllm_worker.transfer.chunked import Receiver
+from elasticllm_worker.transfer.items import check_model
+from elasticllm_worker.transfer.staged import Staging
 
 
 class Lease:
@@ -31,6 +34,7 @@ class Lease:
         self._check(request, current if self._before else None, highest_epoch)
 
         self.peers = Peers(token)
+        self.staging = Staging(membership.model, self.peers, self.reshape_id)
         self.finished = threading.Event()
         self._old, self.epoch = membership.epoch, None
         if self._after:
@@ -99,12 +103,19 @@ class Lease:
             self.epoch.threads = host.thread_count(list(request.host_ids).count(host.host_id()))
             self.epoch.connect(self._membership.model)
 
+    def pull(self, source: str, shards: list[int], kv_slots: bytes | None) -> int:
+        """Return the bytes copied."""
+        staged = self.staging.pull(source, shards, kv_slots)
+        return staged or Receiver(self._membership.model, shards, kv_slots).pull(self.peers, source)
+
     def commit(self, request: pb.CommitRequest) -> None:
         epoch, leader = self.epoch, None
         if epoch and epoch.rank == 0:
             state = LeaderState(scheduler=SchedulerState(capacity=epoch.kv_blocks))
             if request.HasField("state"):
                 state = decode(request.state, LeaderState)
+            if (max_width := self._membership.max_width) is not None:
+                state = replace(state, max_width=max_width)
             leader = self._membership.leader or Leader(
                 self._membership.model, state, epoch.kv_blocks
             )
@@ -125,6 +136,7 @@ class Lease:
             self.epoch.fail("the reshape was rolled back")
         with self._changed:
             self._changed.wait_for(lambda: not self._calls)
+        self.staging.close()
         if unused := self._old if self._committed else self.epoch:
             self._membership.retire(unused)
         self._settle()

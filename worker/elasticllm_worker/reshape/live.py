@@ -102,7 +102,7 @@ class LiveReshape(Reshape):
         with self._leader.locked() as scheduler:
             self._leader.written_slots = []
             blocks = np.array(sorted(scheduler.written_blocks()), dtype=np.int32)
-        slots = (blocks[:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE, dtype=np.int32)).ravel()
+        slots: Ints = np.add.outer(blocks * BLOCK_SIZE, range(BLOCK_SIZE), dtype=np.int32).ravel()
         # Each round copies what was written during the one before. Once prefill is held back, that
         # is a token a request for each step, and the rounds stop when they shrink no further.
         for _ in range(MAX_ROUNDS):

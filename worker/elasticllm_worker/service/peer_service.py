@@ -40,6 +40,14 @@ class PeerService(PeerServicer):
             lease.prepare(request)
         return pb.Done()
 
+    def Stage(self, requests: Iterator[pb.StageRequest], context: Context) -> Iterator[pb.Done]:
+        first = next(requests)
+        with self._worker.leased(first.export.expect.reshape_id) as lease:
+            for _ in lease.staging.fill(first):
+                yield pb.Done()
+                if next(requests, None) is None:
+                    return
+
     def Commit(self, request: pb.CommitRequest, context: Context) -> pb.Done:
         self._worker.commit(request)
         return pb.Done()

@@ -1,13 +1,15 @@
 """ExportShards, AppendShards and DeleteShards, for outside callers and for a reshape alike."""
 
 from collections.abc import Collection, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing
 
 from elasticllm.core.errors import AlreadyExistsError, ConflictError, InvalidArgumentError
 from elasticllm_proto.v1 import peer_pb2 as peer_pb
 from elasticllm_proto.v1 import worker_pb2 as pb
 from elasticllm_worker.peers import Peers
-from elasticllm_worker.transfer import Receiver, check_held, check_model, export_chunks
+from elasticllm_worker.reshape.lease import Lease
+from elasticllm_worker.transfer.chunked import Receiver, export_chunks
+from elasticllm_worker.transfer.items import check_held, check_model
 from elasticllm_worker.worker import Worker
 
 
@@ -21,25 +23,25 @@ def append(worker: Worker, requests: Iterator[pb.AppendShardsRequest]) -> int:
     if not first.HasField("header"):
         raise InvalidArgumentError("AppendShards takes a header first, and then chunks")
     header, shards = first.header, list(first.header.shards)
-    with _permission(worker, header.expect) as peers:
+    with _permission(worker, header.expect) as lease:
         _check(worker, shards, header.expect)
         model = worker.model
         if header.HasField("kv_slots"):
-            if not header.expect.reshape_id:
+            if not lease:
                 raise InvalidArgumentError("KV can be appended only by a reshape")
             check_held(model.store, shards)
-            return Receiver(model, shards, header.kv_slots).pull(peers, header.source)
+            return lease.pull(header.source, shards, header.kv_slots)
         if held := model.store.shards.intersection(shards):
             raise AlreadyExistsError(f"this worker holds shards {sorted(held)} already")
         with model.store.filling(shards):
-            receiver = Receiver(model, shards)
-            size = (
-                receiver.pull(peers, header.source)
-                if header.source
-                else receiver.take(_chunks(requests))
-            )
-        if not header.expect.reshape_id:
-            _tell_leader(worker, shards, missing=False)
+            if lease:
+                return lease.pull(header.source, shards, None)
+            if header.source:
+                with closing(Peers(worker.token)) as peers:
+                    size = Receiver(model, shards).pull(peers, header.source)
+            else:
+                size = Receiver(model, shards).take(_chunks(requests))
+        _tell_leader(worker, shards, missing=False)
         return size
 
 
@@ -60,14 +62,8 @@ def _chunks(requests: Iterator[pb.AppendShardsRequest]) -> Iterator[pb.TensorChu
         yield request.chunk
 
 
-@contextmanager
-def _permission(worker: Worker, expect: pb.Expect) -> Iterator[Peers]:
-    if expect.reshape_id:
-        with worker.leased(expect.reshape_id) as lease:
-            yield lease.peers
-    else:
-        with worker.exclusive(), closing(Peers(worker.token)) as peers:
-            yield peers
+def _permission(worker: Worker, expect: pb.Expect) -> AbstractContextManager[Lease | None]:
+    return worker.leased(expect.reshape_id) if expect.reshape_id else worker.exclusive()
 
 
 def _check(worker: Worker, shards: Collection[int], expect: pb.Expect) -> None:

@@ -23,7 +23,7 @@ from elasticllm_worker.loading.repository import Repository
 from elasticllm_worker.reshape.driver import Reshape
 from elasticllm_worker.reshape.live import LiveReshape
 from elasticllm_worker.service import shards
-from elasticllm_worker.transfer import check_model
+from elasticllm_worker.transfer.items import check_model
 from elasticllm_worker.worker import Worker
 
 Context = grpc.ServicerContext
@@ -74,7 +74,7 @@ class WorkerService(WorkerServicer):
         return encode(self._worker.memory(), pb.Memory)
 
     def SetMaxWidth(self, request: pb.SetMaxWidthRequest, context: Context) -> pb.WorkerStats:
-        self._worker.membership.require_leader().set_max_width(request.max_width)
+        self._worker.membership.set_max_width(request.max_width)
         return self._stats()
 
     def Reshape(self, request: pb.ReshapeRequest, context: Context) -> pb.ReshapeReport:

@@ -1,0 +1,103 @@
+"""What live requests see of a reshape: round trips between widths 1 and 2, on a warm spare.
+
+python -m benchmarks.reshape          # one GPU: the Llama-3-8B shape, 64 requests of 1,000 tokens
+python -m benchmarks.reshape --cpu    # SmolLM2-135M, 8 requests of 100 tokens
+"""
+
+import argparse
+import asyncio
+import random
+import time
+from bisect import bisect
+from itertools import pairwise
+from math import inf, nan
+from statistics import mean, median
+
+from benchmarks.shapes import write_shape
+from elasticllm import AsyncLLM, SamplingParams
+
+SETTLE_STEPS = 8
+
+
+class Load:
+    """Requests that never end. All get a token each step, so one's arrivals time the steps."""
+
+    def __init__(self, llm: AsyncLLM, count: int, length: int) -> None:
+        self.arrivals: list[list[float]] = [[] for _ in range(count)]
+        self._tasks = [asyncio.create_task(self._run(llm, length, own)) for own in self.arrivals]
+
+    async def _run(self, llm: AsyncLLM, length: int, arrivals: list[float]) -> None:
+        prompt = {"prompt_token_ids": random.choices(range(40_000), k=length)}
+        params = SamplingParams(temperature=0, max_tokens=None, ignore_eos=True, detokenize=False)
+        async for output in llm.generate(prompt, params, delta=True):
+            arrivals += [time.perf_counter()] * len(output.outputs[0].token_ids)
+
+    async def steps(self, count: int) -> list[float]:
+        """Wait for this many more steps, and return how long each took."""
+        marks = [len(own) for own in self.arrivals]
+        while any(len(own) <= mark + count for own, mark in zip(self.arrivals, marks, strict=True)):
+            if done := [task for task in self._tasks if task.done()]:
+                raise RuntimeError("a request ended early") from done[0].exception()
+            await asyncio.sleep(0.01)
+        return [b - a for a, b in pairwise(self.arrivals[0][-count:])]
+
+    def steps_between(self, start: float, end: float) -> list[float]:
+        """Those that end in that time."""
+        times = self.arrivals[0]
+        return [b - a for a, b in pairwise(times[bisect(times, start) - 1 : bisect(times, end)])]
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
+
+
+async def main(cpu: bool, round_trips: int) -> None:
+    if cpu:
+        model, count, length = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 100
+        options = {"device": "cpu", "worker_memory": "1GiB"}
+    else:
+        model, count, length = write_shape("llama-3-8b"), 64, 1000
+        options = {"load_format": "dummy", "dtype": "bfloat16", "worker_memory": "34GiB"}
+        options |= {"devices": [0]}
+    async with AsyncLLM(
+        model,
+        max_tensor_parallel_size=2,
+        autoscale=False,
+        spares=1,
+        skip_tokenizer_init=True,
+        enable_prefix_caching=False,
+        **options,
+    ) as llm:
+        await llm.reshape(2)  # once it is back at 1, the spare is warm
+        await llm.reshape(1)
+        pauses = []
+        for _ in range(round_trips):
+            load = Load(llm, count, length)  # anew, so that the requests keep about their length
+            pauses += [await measure(llm, load, width) for width in (2, 1)]
+            await load.stop()
+    print(f"pause: median {1000 * median(pauses):.1f} ms, worst {1000 * max(pauses):.1f} ms")
+
+
+async def measure(llm: AsyncLLM, load: Load, width: int) -> float:
+    before = median(await load.steps(SETTLE_STEPS))
+    start = time.perf_counter()
+    report = await llm.reshape(width)
+    after = median(await load.steps(SETTLE_STEPS))
+    moving_s = report.duration_s - report.prepare_s
+    copying = load.steps_between(start + report.prepare_s, start + report.prepare_s + report.copy_s)
+    print(
+        f"to {width}: pause {1000 * report.pause_s:.1f} ms; prepare {report.prepare_s:.2f} s; "
+        f"copy to release {moving_s:.2f} s ({report.bytes_moved / moving_s / 1e9:.1f} GB/s); steps "
+        f"{1000 * before:.1f} ms before, {1000 * mean(copying or [nan]):.1f} in the copy, "
+        f"{1000 * after:.1f} after, {1000 * max(load.steps_between(start, inf)):.1f} at worst",
+        flush=True,
+    )
+    return report.pause_s
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cpu", action="store_true")
+    parser.add_argument("--round-trips", type=int, default=10)
+    asyncio.run(main(**vars(parser.parse_args())))

@@ -1,0 +1,44 @@
+"""Models for `load_format="dummy"`: the published sizes, and no weights."""
+
+import json
+import tempfile
+from pathlib import Path
+
+_LLAMA_3 = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0,
+    "bos_token_id": 128000,
+    "eos_token_id": 128001,
+}
+SHAPES = {
+    "llama-3-8b": _LLAMA_3
+    | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+    "llama-3.2-1b": _LLAMA_3
+    | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+    | {"tie_word_embeddings": True},
+    "opt-6.7b": {
+        "architectures": ["OPTForCausalLM"],
+        "model_type": "opt",
+        "hidden_size": 4096,
+        "word_embed_proj_dim": 4096,
+        "ffn_dim": 16384,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "vocab_size": 50272,
+        "max_position_embeddings": 4608,  # the real one's 2048 is too short for W3 and W4
+    },
+}
+
+
+def write_shape(name: str) -> str:
+    """Return the model's folder. It is always the same one, so that compile caches find it."""
+    folder = Path(tempfile.gettempdir()) / f"elasticllm-shape-{name}"
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(SHAPES[name]))
+    return str(folder)

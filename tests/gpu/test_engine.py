@@ -1,0 +1,91 @@
+"""The whole engine on one GPU. Its workers share the GPU, and talk over NCCL all the same."""
+
+
+import pytest
+import torch
+
+from benchmarks.shapes import write_shape
+from tests.support import scenarios
+from tests.support.checkpoints import save_tiny_llama
+from tests.support.reference import assert_greedy, random_prompts
+from tests.support.workers import Bench, greedy
+
+pytestmark = pytest.mark.gpu
+SMALL = {"device": "cuda", "worker_memory": "256MiB"}
+DUMMY_8B = {"load_format": "dummy", "dtype": "bfloat16", "worker_memory": "16GiB"}
+
+
+@pytest.fixture(scope="module")
+def _workers():
+    bench = Bench(4)
+    yield bench
+    bench.close()
+
+
+@pytest.fixture
+def bench(_workers):
+    _workers.reset()
+    return _workers
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 1e-3), ("half", 0.05), ("bfloat16", 0.4)]
+)
+def test_logits_agree_with_transformers(bench, tiny_llama, dtype, tolerance):
+    bench.start(tiny_llama, dtype=dtype, **SMALL)
+    scenarios.assert_logprobs_match(bench, tiny_llama, tolerance)
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_greedy_tokens_with_preemption_in_graphs_and_eagerly(bench, tiny_llama, eager):
+    limits = {"num_gpu_blocks_override": 100, "max_num_batched_tokens": 100}
+    bench.start(tiny_llama, enforce_eager=eager, **limits, **SMALL)
+    prompts = random_prompts(0, 40, 1, 120)
+    outputs = bench.generate(prompts, [greedy(20 + 3 * number) for number in range(40)])
+    assert_greedy(tiny_llama, prompts, outputs)
+    assert bench.group().preemptions > 0
+
+
+def test_penalties_and_seeds(bench, tiny_llama):
+    bench.start(tiny_llama, **SMALL)
+    scenarios.assert_penalties_match(bench, tiny_llama)
+    scenarios.assert_seeds_decide(bench)
+
+
+def test_widths_1_2_4_1_and_a_new_leader_in_mid_generation(bench, tiny_llama):
+    bench.start(tiny_llama, **SMALL)
+    targets = [2, 4, 1, bench.workers[:0:-1], bench.workers[1:2]]
+    scenarios.reshape_while_generating(bench, tiny_llama, targets, lengths=(500, 900))
+    assert bench.group().preemptions == 0
+
+
+def test_requests_resume_after_a_killed_nccl_rank(bench, tiny_llama):
+    bench.start(tiny_llama, 2, **SMALL)
+    scenarios.lose_a_worker(bench, tiny_llama, 1)
+
+
+def test_bfloat16_at_a_real_head_and_hidden_size(bench, tmp_path):
+    sizes = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
+    model = save_tiny_llama(tmp_path, intermediate_size=2048, num_hidden_layers=1, **sizes)
+    bench.start(model, dtype="bfloat16", **SMALL)
+    scenarios.assert_logprobs_match(bench, model, 0.4)
+
+
+def test_a_delete_returns_a_llama_3_8b_shard_to_the_driver(bench):
+    bench.start(write_shape("llama-3-8b"), enable_prefix_caching=False, **DUMMY_8B)
+    worker, prompts = bench.leader, random_prompts(0, 2, 50, 60)
+
+    def answers():
+        outputs = bench.begin(prompts, greedy(8, logprobs=3)).result()
+        return [(o.tokens, [list(entry.top_token_ids) for entry in o.logprobs]) for o in outputs]
+
+    before, chunks, held = answers(), worker.export([3]), worker.stats().memory
+    free = torch.cuda.mem_get_info()[0]
+    left = worker.delete([3])
+    freed = torch.cuda.mem_get_info()[0] - free
+    size = sum(len(chunk.data) for chunk in chunks) + held.kv_bytes - left.kv_bytes
+    print(f"the driver got {freed} bytes back for a shard of {size}")
+    assert freed >= 0.9 * size
+    worker.append([3], chunks)
+    assert answers() == before
+    assert worker.export([3]) == chunks

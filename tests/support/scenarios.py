@@ -1,0 +1,90 @@
+"""Engine checks that run on the CPU and on a GPU alike."""
+
+import random
+
+import pytest
+import torch
+
+from elasticllm.core.errors import UnavailableError
+from elasticllm.core.request import SamplingParams
+from tests.support.reference import assert_greedy, random_prompts, reference_logits
+from tests.support.workers import greedy, wait_until
+
+
+def reshape_while_generating(bench, model, targets, *, count=6, vocab=509, lengths=(60, 150)):
+    """Fire each reshape at a random step of live requests, and compare all with transformers."""
+    rng, prompts, outputs = random.Random(0), [], []
+    generation = None
+    for target in targets:
+        while True:
+            if generation is None or generation.done:
+                outputs += generation.result() if generation else []
+                prompts += (batch := random_prompts(rng.random(), count, 1, 70, vocab))
+                generation = bench.begin(batch, [greedy(rng.randint(*lengths)) for _ in batch])
+            generation.wait_for_tokens(generation.tokens + rng.randint(1, 40))
+            if not generation.done:
+                break
+        bench.reshape(target, allow_preemption=True)
+    outputs += generation.result()
+    assert [output.finished.reason for output in outputs] == ["length"] * len(prompts)
+    assert_greedy(model, prompts, [output.tokens for output in outputs])
+
+
+def assert_logprobs_match(bench, model, tolerance):
+    """Over a prompt of several steps and the output, against the reference's distribution."""
+    (prompt,) = random_prompts(1, 1, 300, 300)
+    (output,) = bench.begin([prompt], greedy(12, logprobs=5, prompt_logprobs=5)).result()
+    tokens = prompt + output.tokens
+    wanted = reference_logits(model, tokens).log_softmax(-1)
+    assert [entry.index for entry in output.logprobs] == list(range(1, len(tokens)))
+    for entry in output.logprobs:
+        row, token = wanted[entry.index - 1], tokens[entry.index]
+        ours = torch.tensor([entry.logprob, *entry.top_logprobs])
+        torch.testing.assert_close(ours, row[[token, *entry.top_token_ids]], atol=tolerance, rtol=0)
+        torch.testing.assert_close(ours[1:], row.topk(5).values, atol=tolerance, rtol=0)
+        assert (row > row[token] + 2 * tolerance).sum() < entry.rank
+        assert entry.rank <= (row >= row[token] - 2 * tolerance).sum()
+
+
+def assert_penalties_match(bench, model):
+    prompts = random_prompts(2, 2, 20, 30)
+    penalties = {"repetition_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": -0.5}
+    params = [greedy(60, logit_bias={7: 2.5}, **penalties), greedy(60)]
+    penalized, plain = bench.generate(prompts, params)
+    assert_greedy(model, prompts[1:], [plain])
+    tokens, start = prompts[0] + penalized, len(prompts[0])
+    for index, row in enumerate(reference_logits(model, tokens)[start - 1 : -1], start):
+        seen = sorted(set(tokens[:index]))
+        row[seen] = torch.where(row[seen] > 0, row[seen] / 1.3, row[seen] * 1.3)
+        counts = torch.bincount(torch.tensor(tokens[start:index], dtype=int), minlength=len(row))
+        row += 0.5 * counts - 0.4 * (counts > 0)
+        row[7] += 2.5
+        assert row[tokens[index]] >= row.max() - 1e-3
+    assert len(set(penalized)) < len(penalized)
+
+
+def assert_seeds_decide(bench):
+    """A sample depends on its seed: not on the batch, and not on the width."""
+    prompts = random_prompts(3, 1, 9, 9) * 3
+    settings = {"temperature": 0.9, "top_p": 0.95, "top_k": 100, "max_tokens": 30}
+    params = [SamplingParams(seed=seed, ignore_eos=True, **settings) for seed in (1, 2, 1)]
+    first, second, again = bench.generate(prompts, params)
+    assert first == again != second
+    bench.reshape(2)
+    assert bench.generate(prompts[:1], params[1]) == [second]
+
+
+def lose_a_worker(bench, model, victim):
+    prompts = random_prompts(4, 4, 10, 50)
+    generation = bench.begin(prompts, greedy(400))
+    generation.wait_for_tokens(40)
+    survivors = bench.workers[: bench.layout.width]
+    survivors.pop(victim).stop()
+    with pytest.raises(UnavailableError):
+        generation.result()
+    for survivor in survivors:
+        wait_until(lambda survivor=survivor: not survivor.stats().memory.kv_bytes)
+        assert survivor.stats().shards == bench.layout.shards_of(survivor.worker_id)
+    bench.form(survivors)
+    generation.resume()
+    assert_greedy(model, prompts, [output.tokens for output in generation.result()])

@@ -1,0 +1,80 @@
+"""Transfers as gRPC streams of checked chunks, which work between any two processes."""
+
+import warnings
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from elasticllm.core.errors import InvalidArgumentError
+from elasticllm.rpc.channel import translated
+from elasticllm.rpc.chunks import CHUNK_BYTES, Arrivals
+from elasticllm_proto.v1 import worker_pb2 as pb
+from elasticllm_worker.loading.model import LoadedModel
+from elasticllm_worker.peers import Peers
+from elasticllm_worker.transfer.items import check_held, check_model, items_of, pieces
+
+STREAMS = 4
+MAX_PARTS = 256
+# Chunks are wrapped as tensors only to be read.
+warnings.filterwarnings("ignore", "The given buffer is not writable")
+
+
+def export_chunks(model: LoadedModel, request: pb.ExportShardsRequest) -> Iterator[pb.TensorChunk]:
+    check_held(model.store, request.shards)
+    if not request.part < (request.parts or 1) <= MAX_PARTS:
+        raise InvalidArgumentError(f"part must be below parts, and parts at most {MAX_PARTS}")
+    loads = [0] * (request.parts or 1)
+    slots = request.kv_slots if request.HasField("kv_slots") else None
+    for item in items_of(model, request.shards, slots):
+        part = loads.index(min(loads))
+        loads[part] += item.info.size
+        if part == request.part:
+            for offset, size in pieces(item, CHUNK_BYTES):
+                with model.store.pinned(item.shard, item.kv_blocks):
+                    data = item.read(offset, size).cpu().numpy().tobytes()
+                yield item.info.chunk(offset, data, model.info.model_id)
+
+
+class Receiver:
+    """Writes chunks straight to their place. The caller has mapped it, and keeps it mapped."""
+
+    def __init__(
+        self, model: LoadedModel, shards: Collection[int], kv_slots: bytes | None = None
+    ) -> None:
+        self._model, self._shards, self._kv_slots = model, sorted(shards), kv_slots
+        self._items = {item.info.name: item for item in items_of(model, shards, kv_slots)}
+        self._arrivals = Arrivals(item.info for item in self._items.values())
+
+    def _write(self, chunks: Iterable[pb.TensorChunk]) -> None:
+        for chunk in chunks:
+            check_model(self._model, chunk.model_id)
+            if data := self._arrivals.accept(chunk):
+                values = torch.frombuffer(data, dtype=torch.uint8)
+                self._items[chunk.name].write(chunk.offset, values)
+        self._model.device.wait()
+
+    def take(self, chunks: Iterable[pb.TensorChunk]) -> int:
+        self._write(chunks)
+        return self._arrivals.finish()
+
+    def pull(self, peers: Peers, source: str) -> int:
+        size = sum(item.info.size for item in self._items.values())
+        parts = min(STREAMS, len(self._items), 1 + size // CHUNK_BYTES)
+
+        def pull_part(part: int) -> None:
+            request = pb.ExportShardsRequest(
+                shards=self._shards, kv_slots=self._kv_slots, part=part, parts=parts
+            )
+            call = peers.stream(source, "ExportShards", request, lane=part)
+            try:
+                with translated(source):
+                    self._write(call)
+            finally:
+                call.cancel()
+
+        with ThreadPoolExecutor(STREAMS, "pull", torch.set_num_threads, (1,)) as threads:
+            others = threads.map(pull_part, range(1, parts))
+            pull_part(0)
+            list(others)
+        return self._arrivals.finish()

@@ -112,7 +112,9 @@ class Replay:
     async def _send_all(self, rows: Sequence[Row]) -> None:
         async with asyncio.TaskGroup() as requests:
             for index, row in enumerate(rows):
-                await asyncio.sleep(row.arrival_s - self._now())
+                # Even a sleep of 0 would hold a burst to one request for each turn of the loop.
+                if (wait_s := row.arrival_s - self._now()) > 0:
+                    await asyncio.sleep(wait_s)
                 requests.create_task(self._send(index, row))
 
     async def _send(self, index: int, row: Row) -> None:

@@ -8,6 +8,8 @@ from elasticllm_worker.kernels.cpu.attention import PagedAttention
 from elasticllm_worker.kernels.cpu.sampling import sample
 from elasticllm_worker.kernels.interface import SamplingRows
 
+_FASTER_TRANSPOSED = range(2, 5)  # token counts, by a third with MKL
+
 
 class CpuKernels:
     warm_up_sizes: tuple[int, ...] = ()
@@ -21,20 +23,25 @@ class CpuKernels:
         return table.index_select(0, held).masked_fill_((rows != held)[:, None], 0)
 
     def column_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if bias is None and len(x) in _FASTER_TRANSPOSED:
+            return torch.mm(weight, x.T).T.contiguous()
         return functional.linear(x, weight, bias)
 
     def row_linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return torch.mm(x, weight)
 
     def gated_linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        both = functional.linear(x, weight.flatten(0, 1))
+        both = self.column_linear(x, weight.flatten(0, 1))
         return functional.silu(both[:, 0::2].contiguous(), inplace=True).mul_(both[:, 1::2])
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
-        total = x if residual is None else residual.add_(x)
-        return torch.rms_norm(total, weight.shape, weight, eps), total
+        out, total = (torch.empty_like(x), x) if residual is None else (x, residual.add_(x))
+        # torch.rms_norm makes three temporaries, and fresh pages cost more than the arithmetic.
+        norms = torch.linalg.vector_norm(total, dim=1, keepdim=True, dtype=torch.float32)
+        scales = norms.square_().div_(total.shape[1]).add_(eps).rsqrt_()
+        return torch.mul(total, scales, out=out).mul_(weight), total
 
     def greedy(self, logits: Tensor) -> Tensor:
         # NumPy's argmax is vectorized, and PyTorch's is not.

@@ -14,6 +14,8 @@ from elasticllm_worker.kernels.interface import BLOCK_SIZE, Batch
 _GATHER_LIMIT = 1 << 19
 # Padding that costs about as much as one more call.
 _PADDING_LIMIT = 1 << 16
+# A prompt is attended in runs of queries, each of which skips the keys after it.
+_RUN = 96
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,10 +37,13 @@ class _Step:
         self.live = (batch.slots >= 0).nonzero()[:, 0]
         slots = batch.slots[self.live].long()
         self.blocks, self.offsets = slots // BLOCK_SIZE, slots % BLOCK_SIZE
-        self.calls = [self._call(sequences, 1) for sequences in self._decode_groups()]
-        query_lens = batch.query_starts.diff().tolist()
-        for sequence in range(batch.num_decodes, len(query_lens)):
-            self.calls.append(self._call([sequence], query_lens[sequence]))
+        starts = batch.query_starts.long()
+        self.calls = [self._call(group, starts[group, None]) for group in self._decode_groups()]
+        for sequence in range(batch.num_decodes, len(starts) - 1):
+            tokens = torch.arange(*starts[sequence : sequence + 2].tolist())
+            self.calls += [self._call([sequence], run[None]) for run in tokens.split(_RUN)]
+        longest = max((call.sources.numel() for call in self.calls), default=0)
+        self.gathered = cache.new_empty(longest, cache.shape[-1])  # fresh pages are slow
 
     def _decode_groups(self) -> Iterator[list[int]]:
         lengths = self._batch.seq_lens[: self._batch.num_decodes].clamp(max=self._window).tolist()
@@ -58,9 +63,8 @@ class _Step:
         if group:
             yield group
 
-    def _call(self, sequences: list[int], query_len: int) -> _Call:
+    def _call(self, sequences: list[int], tokens: Tensor) -> _Call:
         batch, cache = self._batch, self._cache
-        tokens = batch.query_starts[sequences, None] + torch.arange(query_len)
         queries = batch.positions[tokens]
         first, last = (queries[:, :1] - self._window + 1).clamp(min=0), queries[:, -1:]
         keys = first + torch.arange(int((last - first).max()) + 1)
@@ -103,7 +107,9 @@ class PagedAttention:
         rows = cache.as_strided((span + 1, dim), (1, 1))
         out = qkv.new_zeros(count, heads, width - 2, dim)
         for call in step.calls:
-            k, v = rows.index_select(0, call.sources.view(-1)).view(*call.sources.shape, dim)
+            gathered = step.gathered[: call.sources.numel()]
+            torch.index_select(rows, 0, call.sources.view(-1), out=gathered)
+            k, v = gathered.view(*call.sources.shape, dim)
             q = qkv[call.tokens, :, :-2]
             if q.shape[1] == 1:  # a KV head's queries stand in for query positions
                 result = scaled_dot_product_attention(q[:, 0], k, v, call.mask, scale=scale)

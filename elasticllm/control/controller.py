@@ -12,7 +12,7 @@ from elasticllm.control.observer import INTERVAL_S, Observer
 from elasticllm.control.reporter import OnEvent, OnStatus, Reporter
 from elasticllm.core.errors import FailedPreconditionError, UnavailableError
 from elasticllm.core.fleet import Fleet
-from elasticllm.core.policy.actions import Form, Reshape, Stop, addresses_of
+from elasticllm.core.policy.actions import Form, Reshape, Start, Stop, addresses_of
 from elasticllm.core.policy.decide import Decision, decide
 from elasticllm.core.policy.history import History
 from elasticllm.core.policy.limits import check_width
@@ -124,7 +124,7 @@ class Controller:
         if self.status.degraded and any(r.stats.missing_shards for r in seen.replicas):
             raise as_error(self.status.degraded)
         actions = (*seen.pending, *self._actor.pending.values())
-        if any(isinstance(action, Form | Reshape | Stop) for action in actions):
+        if seen.is_stirring or any(isinstance(a, Form | Reshape | Start | Stop) for a in actions):
             return False
         if seen.replicas and all(r.width == width and r.is_steady for r in seen.replicas):
             return True
@@ -197,6 +197,7 @@ class Controller:
             if not replica.stats.missing_shards:
                 groups[replica.name] = Group(layout=replica.layout, stats=replica.stats)
         reports = [report for replica in seen.replicas for report in replica.stats.reshapes]
+        reports += filter(None, [self.status.last_reshape])  # its group may be gone
         return Status(
             groups=tuple(groups[name] for name in sorted(groups)),
             spares=sum(bool(worker.model) for worker in seen.idle),
@@ -207,7 +208,7 @@ class Controller:
             last_reshape=max(
                 (report for report in reports if report.from_width),
                 key=lambda report: report.finished_at,
-                default=self.status.last_reshape,
+                default=None,
             ),
         )
 

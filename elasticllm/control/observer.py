@@ -20,10 +20,19 @@ class _Probe:
         self.name = name
         self.connection = WorkerConnection(address, token)
         self.stats: WorkerStats | None = None
-        self.silent_s = 0.0
         self.has_answered = False
         self.call: asyncio.Task[None] | None = None
-        self._asked_at = self._heard_at = time.monotonic()
+        self._asked_at = self._ended_at = time.monotonic()
+        self._failed_s = 0.0  # of silence, up to the end of the last call
+
+    @property
+    def silent_s(self) -> float:
+        """From the last answer until now, once a call has failed."""
+        return self._failed_s + self._since_last_call() if self._failed_s else 0.0
+
+    def _since_last_call(self) -> float:
+        # Capped, so that the time in which this process was suspended is not held against it.
+        return min(time.monotonic() - self._ended_at, TIMEOUT_S + INTERVAL_S)
 
     async def ask(self) -> None:
         asked_at = time.monotonic()
@@ -35,13 +44,12 @@ class _Probe:
             return  # a later call has ended already
         now = time.monotonic()
         if stats:
-            self.stats, self.silent_s, self.has_answered = stats, 0.0, True
+            self.stats, self._failed_s, self.has_answered = stats, 0.0, True
         else:
-            if self.silent_s and now - asked_at < TIMEOUT_S / 2:
+            if self._failed_s and now - asked_at < TIMEOUT_S / 2:
                 self.stats = None  # turned away again: a frozen worker would let the call time out
-            # Capped, so that the time in which this process was suspended is not held against it.
-            self.silent_s += min(now - self._heard_at, TIMEOUT_S + INTERVAL_S)
-        self._asked_at, self._heard_at = asked_at, now
+            self._failed_s += self._since_last_call()
+        self._asked_at, self._ended_at = asked_at, now
 
     async def close(self) -> None:
         if self.call:

@@ -1,7 +1,7 @@
 """A real deployment with a real client, and ways to look at its processes."""
 
-import asyncio
 from contextlib import asynccontextmanager
+from functools import partial
 
 import psutil
 
@@ -11,17 +11,14 @@ from elasticllm.core.options import EngineOptions
 from elasticllm.core.request import SamplingParams
 from elasticllm.core.spec import Spec
 from elasticllm.rpc.connection import WorkerConnection
+from tests.support import mock_worker
+
+until = partial(mock_worker.until, seconds=120)  # long enough for workers to start
 
 
 def tiny_spec(model, worker_memory="16MiB", **fields):
     engine = EngineOptions(model=model, device="cpu", worker_memory=worker_memory)
     return Spec(engine=engine, **fields)
-
-
-async def until(condition, seconds=120):
-    async with asyncio.timeout(seconds):
-        while not condition():  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
 
 
 def shape(status):

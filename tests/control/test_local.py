@@ -83,12 +83,13 @@ async def test_a_stream_outlives_a_drain_a_kill_and_a_freeze(tiny_llama):
             old = deployment.status.groups[0].layout
             address = old.members[rank].address
             victim = await process_at(address, deployment.token)
-            output = await generate(client, PROMPT, 300, partial(victim.send_signal, fault))
-            assert len(output) == 300
-            assert_greedy(tiny_llama, [PROMPT], [output])
+            outputs = [await generate(client, PROMPT, 300, partial(victim.send_signal, fault))]
+            while not is_back(deployment.status, old):
+                outputs.append(await generate(client, PROMPT, 300))
+            assert {len(output) for output in outputs} == {300}
+            assert_greedy(tiny_llama, [PROMPT] * len(outputs), outputs)
 
             await until(lambda victim=victim: not victim.is_running())
-            await until(lambda old=old: is_back(deployment.status, old))
             (group,) = deployment.status.groups
             kept = old.members[1 - rank].address
             assert kept in [member.address for member in group.layout.members]

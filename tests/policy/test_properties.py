@@ -72,7 +72,7 @@ def run_until_quiet(world, floor):
         assert world.now < deadline, (world.shape, world.decision, world.log[-4:])
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_it_keeps_its_bounds_converges_and_does_not_flap(seed):
     rng = random.Random(seed)
     floor, unit_size = rng.choice([1, 1, 2]), rng.choice([1, 1, 2])

@@ -126,6 +126,14 @@ def test_with_no_room_for_both_only_replacing_in_place_goes_ahead(room, reasons)
     assert templates(world.run(100, serving=True)) == ["v2", "v2"]
 
 
+def test_replacing_in_place_goes_ahead_when_an_old_group_was_lost_too():
+    world = World(min_width=2, max_width=2, min_replicas=2, max_replicas=2, max_workers=4).run(15)
+    world.template = "v2"
+    world.kill(world.leaders[0])
+    world.update(replace_in_place=True)
+    assert templates(world.run(100)) == ["v2", "v2"]
+
+
 def test_with_room_for_one_more_replicas_are_replaced_one_by_one():
     world = World(min_replicas=3, max_replicas=3, max_workers=4).run(15)
     world.template = "v2"

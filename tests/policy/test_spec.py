@@ -1,12 +1,16 @@
+from dataclasses import fields
+from pathlib import Path
+
 import pytest
 
 from elasticllm.core.errors import InvalidArgumentError
 from elasticllm.core.options import EngineOptions
+from elasticllm.core.policy.reasons import Reason
 from elasticllm.core.spec import Autoscaling, Spec
 
 
 @pytest.mark.parametrize(
-    ("fields", "param"),
+    ("given", "param"),
     [
         ({"min_width": 0}, "min_width"),
         ({"min_width": 3, "max_width": 2}, "max_width"),
@@ -21,9 +25,9 @@ from elasticllm.core.spec import Autoscaling, Spec
         ({"schedule_timeout_s": 0}, "schedule_timeout_s"),
     ],
 )
-def test_a_bad_spec_names_its_field(fields, param):
+def test_a_bad_spec_names_its_field(given, param):
     with pytest.raises(InvalidArgumentError, match=f"^{param} must be"):
-        Spec(engine=EngineOptions(model="llama"), **fields)
+        Spec(engine=EngineOptions(model="llama"), **given)
 
 
 @pytest.mark.parametrize(
@@ -39,3 +43,10 @@ def test_a_bad_spec_names_its_field(fields, param):
 def test_bad_thresholds_name_their_field(name, value):
     with pytest.raises(InvalidArgumentError, match=f"^{name} must be"):
         Autoscaling(**{name: value})
+
+
+def test_the_manual_lists_every_setting_and_reason():
+    manual = (Path(__file__).parents[2] / "docs/scaling.md").read_text()
+    settings = {field.name for field in fields(Spec) + fields(Autoscaling)}
+    names = settings - {"engine", "autoscaling"} | set(Reason)
+    assert not [name for name in names if f"{name}`" not in manual]

@@ -55,10 +55,10 @@ def _stop_lost(seen: Observation) -> Stop | None:
     lost = [worker for worker in seen.workers if worker.is_lost and worker.unit in seen.doomed]
     for worker in lost:
         if worker.problem and worker.ended:
-            return _stop(lost, worker.problem.message, worker.problem)
+            return _stop(lost, "they have ended", worker.problem)
         if not worker.ended and not worker.is_leaving:
-            problem = Reason.WORKER_LOST.because(f"worker {worker.name} does not answer")
-            return _stop(lost, problem.message, problem)
+            problem = Reason.WORKER_LOST.because(f"{worker.name} does not answer")
+            return _stop(lost, "they are lost", problem)
     return _stop(lost, "they have ended")
 
 
@@ -103,7 +103,7 @@ def _give_back(spec: Spec, steps: Steps, seen: Observation, in_use: set[str]) ->
         odd = [w for w in steps.pool if w.kind != fellows[0].kind and w.unit not in in_use]
         if odd and len(steps.pool) + len(steps.held) == len(seen.free):
             problem = Reason.WORKERS_DIFFER.because(
-                f"worker {odd[0].name} ({', '.join(odd[0].kind)}) cannot join {fellows[0].name} "
+                f"{odd[0].name} ({', '.join(odd[0].kind)}) cannot join {fellows[0].name} "
                 f"({', '.join(fellows[0].kind)}): keep the workers to one device, version and model"
             )
             return _stop(odd, problem.message, problem)
@@ -111,9 +111,8 @@ def _give_back(spec: Spec, steps: Steps, seen: Observation, in_use: set[str]) ->
 
 
 def _stop_surplus(shape: Shape, steps: Steps, seen: Observation, in_use: set[str]) -> Stop | None:
-    if seen.is_stirring or any(
-        isinstance(a, Form | Reshape) for a in (*seen.pending, *steps.actions)
-    ):
+    actions = (*seen.pending, *steps.actions)
+    if seen.is_stirring or any(isinstance(action, Form | Reshape) for action in actions):
         return None
     growth = sum(
         max(0, target.width - (len(target.replica.staying) if target.replica else 0))

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
+from elasticllm.core.options import DEFAULT_MAX_NUM_SEQS
 from elasticllm.core.policy.history import History
 from elasticllm.core.policy.limits import Limits
 from elasticllm.core.policy.observation import Replica
 from elasticllm.core.spec import Spec
 from elasticllm.core.stats import GroupStats
-
-DEFAULT_MAX_NUM_SEQS = {"cpu": 64, "cuda": 512}
 
 
 def blocks_in_demand(stats: GroupStats) -> int:

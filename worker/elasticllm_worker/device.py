@@ -71,6 +71,9 @@ class CudaDevice(Device):
         torch.cuda.set_device(self.torch)
         # Transfers stay on the default stream. Graphs cannot be captured there anyway.
         torch.cuda.set_stream(torch.cuda.Stream(self.torch, priority=-1))
+        # cuBLAS sets itself up for a thread at its first product, which must not be in a capture.
+        square = torch.zeros(16, 16, device=self.torch)
+        torch.addmm(square[0], square, square @ square)
 
     def wait(self) -> None:
         torch.cuda.current_stream(self.torch).synchronize()

@@ -1,5 +1,6 @@
 """A worker as a process: its environment, its signals and its end."""
 
+import faulthandler
 import ipaddress
 import logging
 import os
@@ -56,6 +57,8 @@ def exit_with(parent: int) -> None:
 def _set_up(host: str, shares_gpu: bool) -> None:
     sys.setswitchinterval(0.0005)  # the engine thread must not wait long for a busy gRPC thread
     machine.stop_preempting()
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)  # prints every thread's stack
     settings = {
         "NCCL_RUNTIME_CONNECT": "0",  # connect in prepare, not in the new layout's first step
         "GOMP_SPINCOUNT": "5000",  # spans the gap between two operations, but not a busy neighbour

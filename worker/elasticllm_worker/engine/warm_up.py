@@ -24,7 +24,7 @@ def warm_up(model: LoadedModel) -> None:
     if not sizes:
         return
     counts = {min(size, limits.max_num_batched_tokens) for size in sizes}
-    batches = [(1,), *(_lengths(count, limits) for count in sorted(counts))]
+    batches = [*(_lengths(count, limits) for count in sorted(counts)), (1,)]
     model.store.hold([0], 1)
     runner = Runner(model, [range(1)], 0, Communicator())
     try:

@@ -17,6 +17,7 @@ WORKERS_SUFFIX = "-workers"
 
 NEW_NODE_S = 1800  # enough to add a node, pull the image and fill a worker
 IMAGE_GROUP_ID = 65532
+CPU_REQUEST = {"resource": "requests.cpu"}  # rounded up
 RUNTIME_BYTES = 512 << 20  # PyTorch itself, outside a CPU worker's budget
 CPU_BUDGET = "5Gi"  # about what a CPU worker takes for a small model, if it is given no budget
 
@@ -39,6 +40,9 @@ def worker_template(resource: Resource, installation: Installation) -> Json:
         "args": ["worker", "--host", "::", "--processes", str(count)],
         "env": [
             {"name": "HF_HOME", "value": "/cache"},
+            # Threads wait for each other by spinning, so more than the cores that are surely ours
+            # make a step on a busy node many times slower.
+            {"name": "OMP_NUM_THREADS", "valueFrom": {"resourceFieldRef": CPU_REQUEST}},
             *_secret_env("HF_TOKEN", spec.get("hubTokenSecret")),
         ],
         "ports": [{"containerPort": WORKER_PORT + index} for index in range(count)],

@@ -1,0 +1,80 @@
+import os
+import secrets
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.cluster import (
+    NODES,
+    SYSTEM,
+    create_namespace,
+    install_chart,
+    kubectl,
+    set_gpus,
+)
+from tests.cluster.served import Served, claim_models
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "quick: part of hack/test-cluster.sh --quick")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.is_relative_to(Path(__file__).parent):
+            item.add_marker(pytest.mark.cluster)
+            item.add_marker(pytest.mark.timeout(900))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed and "namespace" in item.funcargs:
+        report.sections.append(("cluster", describe(item.funcargs["namespace"])))
+    return report
+
+
+def describe(namespace):
+    logs = ["logs", "--prefix", "--tail=40", "--ignore-errors", "-l", "app.kubernetes.io/name"]
+    commands = [
+        ["-n", namespace, "get", "pods", "-o", "wide"],
+        ["-n", namespace, "get", "elasticllms", "-o", "jsonpath={.items[*].status}"],
+        ["-n", namespace, "events"],
+        ["-n", namespace, *logs],
+        ["-n", SYSTEM, *logs],
+    ]
+    parts = []
+    for command in commands:
+        with suppress(RuntimeError):
+            parts.append(kubectl(*command))
+    return "\n".join(parts)
+
+
+@pytest.fixture(scope="session")
+def chart():
+    # Never the cluster that the developer's own kubeconfig points at.
+    if "ELASTICLLM_TEST_MODELS" not in os.environ:
+        pytest.fail("these tests drain nodes: run them only through `make test-cluster`")
+    create_namespace(SYSTEM)
+    install_chart()
+
+
+@pytest.fixture
+def namespace(chart):
+    """At the `restricted` level, with the test models behind a claim, and four GPUs a node."""
+    name = f"test-{secrets.token_hex(3)}"
+    create_namespace(name)
+    claim_models(name)
+    set_gpus(**dict.fromkeys(NODES, 4))
+    yield name
+    kubectl("uncordon", *NODES)
+    kubectl("-n", name, "delete", "elasticllms,deployments,replicasets", "--all")
+    kubectl("-n", name, "delete", "pods", "--all", "--force")
+    kubectl("delete", "namespace", name, "--wait=false", "--ignore-not-found")
+
+
+@pytest.fixture
+def chat(namespace):
+    return Served(namespace)

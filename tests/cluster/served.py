@@ -1,0 +1,125 @@
+"""An ElasticLLM resource in the test cluster."""
+
+import base64
+import json
+import os
+
+from elasticllm_operator.merge import merge
+from tests.cluster.cluster import DEADLINE_S, apply, get, kubectl, wait_for
+
+TINY = {
+    "model": "/models/tiny",
+    "servedModelName": "tiny",
+    "modelVolume": {"persistentVolumeClaim": {"claimName": "models"}},
+    "engine": {"workerMemory": "128MiB"},
+    "worker": {"resources": {"requests": {"cpu": "100m", "memory": "500Mi"}}},
+    "gateway": {"replicas": 1},
+}
+
+
+def claim_models(namespace):
+    """The `restricted` level forbids a hostPath in a pod, but not behind a claim."""
+    size, terms = {"storage": "1Gi"}, {"accessModes": ["ReadOnlyMany"], "storageClassName": ""}
+    volume = {"capacity": size, "hostPath": {"path": os.environ["ELASTICLLM_TEST_MODELS"]}}
+    claim = {"resources": {"requests": size}, "volumeName": namespace}
+    apply(
+        {
+            "apiVersion": "v1",
+            "kind": "PersistentVolume",
+            "metadata": {"name": namespace},
+            "spec": terms | volume,
+        },
+        {
+            "apiVersion": "v1",
+            "kind": "PersistentVolumeClaim",
+            "metadata": {"name": "models", "namespace": namespace},
+            "spec": terms | claim,
+        },
+    )
+
+
+def manifest(namespace, name, spec):
+    return {
+        "apiVersion": "elasticllm.io/v1alpha1",
+        "kind": "ElasticLLM",
+        "metadata": {"name": name, "namespace": namespace},
+        "spec": spec,
+    }
+
+
+class Served:
+    def __init__(self, namespace, name="chat"):
+        self.namespace = namespace
+        self.name = name
+
+    def create_tiny(self, **spec):
+        apply(manifest(self.namespace, self.name, merge(TINY, spec)))
+        return self
+
+    def kubectl(self, *args):
+        return kubectl("-n", self.namespace, *args)
+
+    def patch(self, **spec):
+        self.kubectl("patch", "ellm", self.name, "--type=merge", "-p", json.dumps({"spec": spec}))
+
+    def status(self):
+        """Empty until it describes the latest spec."""
+        body = get("-n", self.namespace, "ellm", self.name)
+        status = body.get("status", {})
+        return status if status.get("observedGeneration") == body["metadata"]["generation"] else {}
+
+    def wait_until(self, what, check, deadline_s=DEADLINE_S):
+        def probe():
+            status = self.status()
+            return status if status and check(status) else None
+
+        return wait_for(what, probe, deadline_s)
+
+    def settle(self, shape, check=lambda status: True):
+        def settled(status):
+            states = [condition["status"] for condition in status["conditions"]]
+            return (
+                states == ["True", "False", "False"] and status["shape"] == shape and check(status)
+            )
+
+        return self.wait_until(f"the shape {shape}", settled)
+
+    def wait_for_reason(self, kind, reason):
+        """Return the condition's message."""
+        status = self.wait_until(reason, lambda status: condition(status, kind)["reason"] == reason)
+        return condition(status, kind)["message"]
+
+    def pods(self, component="worker"):
+        selector = f"elasticllm.io/name={self.name},app.kubernetes.io/component={component}"
+        items = get("-n", self.namespace, "pods", "-l", selector)["items"]
+        return {pod["metadata"]["name"]: pod for pod in items}
+
+    def wait_for_pods(self, count):
+        wait_for(f"{count} worker pods", lambda: len(self.pods()) == count)
+        return self.pods()
+
+    def events(self):
+        selector = (
+            f"--field-selector=involvedObject.kind=ElasticLLM,involvedObject.name={self.name}"
+        )
+        return get("-n", self.namespace, "events", selector)["items"]
+
+    def token(self):
+        secret = get("-n", self.namespace, "secret", f"{self.name}-token")
+        return base64.b64decode(secret["data"]["token"]).decode()
+
+    def leftovers(self):
+        kinds = "all,secrets,poddisruptionbudgets,networkpolicies,endpointslices,elasticllms"
+        return self.kubectl("get", kinds, "-o", "name").split()
+
+
+def condition(status, kind):
+    return next(each for each in status["conditions"] if each["type"] == kind)
+
+
+def members(status):
+    return [worker for group in status["groups"] for worker in group["workers"]]
+
+
+def pod_names(status):
+    return {worker["pod"] for worker in members(status)}

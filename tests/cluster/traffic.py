@@ -1,0 +1,93 @@
+"""Streams that go on through a disruption, and must not notice it."""
+
+import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import httpx
+
+from tests.cluster.cluster import wait_for
+
+PROMPT = "Once upon a time"
+
+
+@dataclass
+class Answer:
+    text: str
+    first_token_at: float
+    last_token_at: float
+
+
+def model_name(url):
+    """Waits, because a node learns of a ready gateway a moment after the API does."""
+
+    def probe():
+        try:
+            return httpx.get(f"{url}/v1/models", trust_env=False).json()["data"][0]["id"]
+        except httpx.TransportError:
+            return None
+
+    return wait_for("the Service", probe)
+
+
+def stream(url, model, tokens, prompt=PROMPT):
+    request = {"model": model, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
+    request |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+    chunks, times = [], []
+    with httpx.stream(
+        "POST", f"{url}/v1/completions", json=request, timeout=300, trust_env=False
+    ) as response:
+        assert response.status_code == 200, response.read()
+        for line in response.iter_lines():
+            if line.startswith("data: {"):
+                chunks.append(json.loads(line.removeprefix("data: ")))
+                times.append(time.time())
+    assert chunks[-1].get("usage", {}).get("completion_tokens") == tokens, chunks[-1]
+    text = "".join(choice["text"] for chunk in chunks for choice in chunk["choices"])
+    return Answer(text, times[0], times[-1])
+
+
+class Traffic:
+    """Two clients that stream without a break. Every answer must equal an undisturbed one.
+
+    Their lengths differ, so that one is in mid-answer while the other starts its next.
+    """
+
+    def __init__(self, url, tokens=300):
+        self._url = url
+        self._model = model_name(url)
+        self._lengths = (tokens, tokens * 2 // 3 + 1)
+        self._pool = ThreadPoolExecutor()
+        self._stop = threading.Event()
+        self.answers = []
+
+    def __enter__(self):
+        texts = list(self._pool.map(lambda length: self._ask(length).text, self._lengths))
+        assert all(texts)
+        self._clients = [
+            self._pool.submit(self._repeat, length, text)
+            for length, text in zip(self._lengths, texts, strict=True)
+        ]
+        return self
+
+    def __exit__(self, *_):
+        self._stop.set()
+        self._pool.shutdown()
+        for client in self._clients:
+            client.result()
+
+    def spans(self, moment):
+        return any(each.first_token_at < moment < each.last_token_at for each in self.answers)
+
+    def _ask(self, length):
+        return stream(self._url, self._model, length)
+
+    def _repeat(self, length, undisturbed):
+        was_stopped = False
+        while not was_stopped:  # the last answer starts after the disruption
+            was_stopped = self._stop.is_set()
+            answer = self._ask(length)
+            assert answer.text == undisturbed
+            self.answers.append(answer)

@@ -141,7 +141,7 @@ class AttentionCases(Seeded):
         check_attention(kernels, MIXED, device, dtype)
 
     def test_prefill_alone_without_rotary(self, kernels, device, dtype):
-        check_attention(kernels, [(70, 70), (3, 19)], device, dtype, rotate=False)
+        check_attention(kernels, [(97, 97), (3, 19)], device, dtype, rotate=False)
 
     def test_uneven_decodes_and_padding(self, kernels, device, dtype):
         lengths = [3, 1500, 64, 65, 129, 1, 257]
@@ -153,7 +153,7 @@ class AttentionCases(Seeded):
 
 class HeadShapeCases(Seeded):
     @pytest.mark.parametrize(
-        ("group", "dim"), [(1, 16), (3, 64), (7, 80), (8, 96), (16, 128), (2, 256)]
+        ("group", "dim"), [(1, 16), (2, 8), (3, 64), (7, 80), (8, 96), (16, 128), (2, 256)]
     )
     def test_head_shapes(self, kernels, device, dtype, group, dim):
         sequences = [(1, 5), (1, 290), (19, 150)]

@@ -13,7 +13,8 @@ Bits = NDArray[np.uint32]
 def _mix(x: Bits) -> Bits:
     x = (x ^ (x >> 16)) * np.uint32(MULTIPLIERS[0])
     x = (x ^ (x >> 15)) * np.uint32(MULTIPLIERS[1])
-    return x ^ (x >> 15)
+    x ^= x >> np.uint32(15)
+    return x
 
 
 def gumbel(seed: int, position: int, token_ids: Bits) -> NDArray[np.float32]:

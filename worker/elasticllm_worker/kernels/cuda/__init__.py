@@ -1,7 +1,6 @@
 """The kernels in Triton, with cuBLAS for the products where it is as fast.
 
 A compiled variant depends on the model and on the number of tokens, never on the shards held.
-The Gluon modules are imported only where they are used: see `Gpu.gluon`.
 """
 
 import torch
@@ -9,12 +8,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from elasticllm_worker.kernels.cuda import decode, rowwise, sampling
+from elasticllm_worker.kernels.cuda.gated import gated_product
 from elasticllm_worker.kernels.cuda.gpu import Gpu
 from elasticllm_worker.kernels.cuda.matmul import TOKEN_TILES, few_token_product
 from elasticllm_worker.kernels.cuda.prefill import Prefill
 from elasticllm_worker.kernels.interface import Batch, SamplingRows
 
-_MANY_TOKENS = 1024  # from here on, even a narrow slice of the MLP has a tile for each processor
+_MANY_TOKENS = 1024  # by then, even a narrow slice of the MLP has enough tiles to fill the GPU
+_MOST_CHANNELS = 1 << 16
 
 
 class CudaKernels:
@@ -26,6 +27,7 @@ class CudaKernels:
         )
         self._gpu = gpu
         self._counters = gpu.new_counters()
+        self._zeros = torch.zeros(_MOST_CHANNELS, device=gpu.device)
         self._prefill = Prefill(gpu)
 
     def embed(self, token_ids: Tensor, table: Tensor, first_id: int) -> Tensor:
@@ -39,15 +41,16 @@ class CudaKernels:
     def row_linear(self, x: Tensor, weight: Tensor) -> Tensor:
         if len(x) <= TOKEN_TILES[-1] and self._copy_engine_reads(x, weight):
             return few_token_product(self._gpu, self._counters, "row", x, weight)
+        if self._gpu.hopper and len(x) < _MANY_TOKENS:
+            # A bias takes PyTorch to cuBLASLt. Plain cuBLAS is 50% slower at some sizes.
+            return torch.addmm(self._zeros.view(x.dtype)[: weight.shape[1]], x, weight)
         return torch.mm(x, weight)
 
     def gated_linear(self, x: Tensor, weight: Tensor) -> Tensor:
         if len(x) <= TOKEN_TILES[-1] and self._copy_engine_reads(x, weight):
             return few_token_product(self._gpu, self._counters, "gated", x, weight.flatten(0, 1))
-        if len(x) >= _MANY_TOKENS and self._gpu.gluon and self._copy_engine_reads(x, weight):
-            from elasticllm_worker.kernels.cuda.gluon.gated import gated_product
-
-            return gated_product(self._gpu, x, weight)
+        if len(x) >= _MANY_TOKENS and self._copy_engine_reads(x, weight):
+            return gated_product(self._gpu, x, weight.flatten(0, 1))
         return rowwise.gate(self._gpu, functional.linear(x, weight.flatten(0, 1)))
 
     def _copy_engine_reads(self, x: Tensor, weight: Tensor) -> bool:

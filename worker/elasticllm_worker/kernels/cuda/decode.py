@@ -52,7 +52,7 @@ def decode(
     window: int | None,
 ) -> None:
     _, heads, width, dim = qkv.shape
-    group, wide = width - 2, power_of_two(dim)
+    group, wide = width - 2, max(power_of_two(dim), 16)
     keys, resident = _tiling(gpu, wide, qkv.itemsize)
     programs = max(resident * gpu.multiprocessors // heads, 1)
     for first in range(0, batch.num_decodes, _SEQUENCES):

@@ -7,7 +7,7 @@ zeros beyond a matrix's edges, so one compiled variant serves every slice.
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 import triton
@@ -20,6 +20,7 @@ from elasticllm_worker.kernels.cuda.gpu import (
     Gpu,
     arrives_last,
     ceil_div,
+    power_of_two,
     start_next_kernel,
     wait_for_inputs,
 )
@@ -28,24 +29,22 @@ from elasticllm_worker.kernels.cuda.rowwise import gated
 Kind = Literal["column", "row", "gated"]
 
 TOKEN_TILES = (16, 32, 64, 128)
+_COLUMNS = 64
 _PREFETCH_BYTES = 4 << 20  # more than this delays the kernels in between
 
 
-class _Tiling(NamedTuple):
-    n: int
-    k: int
-    stages: int
-
-
-def _tiling(tokens: int, kind: Kind) -> _Tiling:
-    if kind == "gated":  # it has several tiles for each multiprocessor: let two share one
-        return _Tiling(64, 128, 4) if tokens <= 32 else _Tiling(64, 64, 4)
-    return _Tiling(64, 128, 6) if tokens <= 64 else _Tiling(64, 64, 8)
+def _tiling(tokens: int, kind: Kind) -> tuple[int, int]:
+    """A step's depth, and the steps in flight. Two gated tiles share each multiprocessor."""
+    if tokens > 64:
+        return 64, 4 if kind == "gated" else 8
+    if kind == "gated":
+        return 128, 4 if tokens < 64 else 3
+    return 128, 6
 
 
 def _splits(gpu: Gpu, tiles: int, steps: int) -> int:
     """Adding up parts takes 3 microseconds, and half the multiprocessors saturate the memory."""
-    return max(min(gpu.multiprocessors * 3 // 4 // tiles, steps // 8), 1)
+    return max(min(gpu.multiprocessors // 2 // tiles, steps // 16), 1)
 
 
 def few_token_product(
@@ -58,21 +57,21 @@ def few_token_product(
     out = x.new_empty(m, ceil_div(width, 16) * 16)
     if k % 8:
         x = functional.pad(x, (0, -k % 8))
-    tokens = next(tile for tile in TOKEN_TILES if tile >= m)
-    tiling = _tiling(tokens, kind)
-    tiles = ceil_div(n, tiling.n)
-    splits = _splits(gpu, tiles, k // tiling.k)
+    tokens = max(power_of_two(m), TOKEN_TILES[0])
+    depth, stages = _tiling(tokens, kind)
+    tiles = ceil_div(n, _COLUMNS)
+    splits = _splits(gpu, tiles, k // depth)
     parts = x.new_empty(
-        tiles * splits * tokens * tiling.n if splits > 1 else 1, dtype=torch.float32
+        tiles * splits * tokens * _COLUMNS if splits > 1 else 1, dtype=torch.float32
     )
-    ahead = _PREFETCH_BYTES // (2 * tiles * splits * tiling.n * tiling.k)
-    tile = [tiling.k, tiling.n] if kind == "row" else [tiling.n, tiling.k]
+    ahead = _PREFETCH_BYTES // (2 * tiles * splits * _COLUMNS * depth)
+    tile = [depth, _COLUMNS] if kind == "row" else [_COLUMNS, depth]
     _product[(tiles, splits)](
-        TensorDescriptor.from_tensor(x, [tokens, tiling.k]),
+        TensorDescriptor.from_tensor(x, [tokens, depth]),
         TensorDescriptor.from_tensor(weight, tile),
         *(weight, bias, out, parts, counters, m, n, k, out.shape[1], ahead),
-        *(tokens, tiling.n, tiling.k, kind),
-        num_stages=tiling.stages,
+        *(tokens, _COLUMNS, depth, kind),
+        num_stages=stages,
         **gpu.overlap,
     )
     return out if out.shape[1] == width else out[:, :width].contiguous()
@@ -89,21 +88,26 @@ def _product(
     if OVERLAP:
         _prefetch(weight, n, k, start, tl.minimum(ahead * K, end - start), N, KIND)
     wait_for_inputs(OVERLAP)
-    acc = tl.zeros((N, M), tl.float32)  # transposed, as the tensor cores want 64 rows or more
+    # The tensor cores want 64 rows or more, which the weights have. The gate wants its pairs of
+    # columns in one thread, so it is faster the other way round once there are as many tokens.
+    TRANSPOSED: tl.constexpr = KIND != "gated" or M < 64
+    acc = tl.zeros((N, M) if TRANSPOSED else (M, N), tl.float32)
     for at in range(start, end, K):
+        x = x_tiles.load([0, at])
         if KIND == "row":
             w = weight_tiles.load([at, tile * N]).T
         else:
             w = weight_tiles.load([tile * N, at])
-        acc = tl.dot(w, x_tiles.load([0, at]).T, acc)
+        acc = tl.dot(w, x.T, acc) if TRANSPOSED else tl.dot(x, w.T, acc)
     start_next_kernel(OVERLAP)
+    result = acc.T if TRANSPOSED else acc
 
     if splits == 1:
-        _finish(acc.T, bias, out, m, n, stride, KIND)
+        _finish(result, bias, out, m, n, stride, KIND)
     else:
         rows = tl.arange(0, M)[:, None]
         part = parts + tile * splits * (M * N) + rows * N + tl.arange(0, N)[None, :]
-        tl.store(part + split * (M * N), acc.T, rows < m)
+        tl.store(part + split * (M * N), result, rows < m)
         if arrives_last(counters + tile, splits):
             total = tl.zeros((M, N), tl.float32)
             AT_ONCE: tl.constexpr = 4 if M <= 32 else 2

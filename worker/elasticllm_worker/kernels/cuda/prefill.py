@@ -72,7 +72,7 @@ class Prefill:
     ) -> None:
         gpu = self._gpu
         count, heads, width, dim = qkv.shape
-        group, wide = width - 2, power_of_two(dim)
+        group, wide = width - 2, max(power_of_two(dim), 16)
         strides = cache.stride(0), cache.stride(1)
         _store[(ceil_div(count - batch.num_decodes, _STORE_TOKENS), heads)](
             *(qkv, cache, rotary, batch.positions, batch.slots, batch.num_decodes, count, *strides),
@@ -80,7 +80,8 @@ class Prefill:
             **gpu.overlap,
         )
         if gpu.gluon and qkv.itemsize == 2 and dim in (64, 128) and window is None:
-            from elasticllm_worker.kernels.cuda.gluon.prefill import ROWS, attend_tiles
+            # Not at the top: under another release of Triton, it may not even import.
+            from elasticllm_worker.kernels.cuda.prefill_hopper import ROWS, attend_tiles
 
             tiles = self._tiles_on_device(batch, group, ROWS)
             attend_tiles(gpu, qkv, cache, out, rotary, tiles, batch.block_table, scale)

@@ -1,6 +1,9 @@
-"""Prefill attention that works out each softmax while the product before it is still in flight.
+"""Prefill attention that keeps Hopper's tensor cores busy, in Gluon, Triton's explicit dialect.
 
-The ring holds a tile of keys, then its values, and the copying runs ahead into the next job.
+Each multiprocessor works through its share of the jobs. Four warps only copy tiles of keys and of
+values into a ring of buffers in shared memory, running ahead into the next job. Two groups of four
+take half of a job's rows each, and work out a softmax while the product before it is in flight.
+Both sides count the buffers that they have been through, which gives the slot and the lap.
 """
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
@@ -10,25 +13,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
+    mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
-from elasticllm_worker.kernels.cuda.gluon.ring import (
-    COMPUTE_REGISTERS,
-    COPY_REGISTERS,
-    GROUP_ROWS,
-    LAUNCH_REGISTERS,
-    SWIZZLED,
-    claim,
-    new_ring,
-    release,
-    take,
-)
 from elasticllm_worker.kernels.cuda.gpu import Gpu
 from elasticllm_worker.kernels.cuda.paged import BLOCK, LOG2_E, NO_SCORE, TILE_FIELDS
 
-ROWS = 2 * GROUP_ROWS.value
+ROWS = 128
+_HALF = gl.constexpr(ROWS // 2)
 _KEYS = gl.constexpr(128)
 _SLOTS = gl.constexpr(6)
 
@@ -49,7 +43,7 @@ def attend_tiles(
     _attend_tiles[(min(jobs, gpu.multiprocessors),)](
         *(qkv, cache, out, rotary, tiles, block_table, jobs, heads),
         *(cache.stride(0), cache.stride(1), scale * LOG2_E, width - 2, dim),
-        maxnreg=LAUNCH_REGISTERS,
+        maxnreg=168,
     )
 
 
@@ -58,17 +52,45 @@ def _attend_tiles(
     qkv, cache, out, rotary, tiles, block_table, jobs, heads,
     head_stride: gl.int64, block_stride: gl.int64, scale, G: gl.constexpr, D: gl.constexpr,
 ):  # fmt: skip
-    buffers = gl.allocate_shared_memory(qkv.dtype.element_ty, [_SLOTS, _KEYS, D], SWIZZLED)
-    ring, work = new_ring(_SLOTS, 128), (tiles, jobs, heads)  # each copying thread arrives
+    swizzled: gl.constexpr = gl.NVMMASharedLayout(128, element_bitwidth=16, rank=2)
+    buffers = gl.allocate_shared_memory(qkv.dtype.element_ty, [_SLOTS, _KEYS, D], swizzled)
+    filled = gl.allocate_shared_memory(gl.int64, [_SLOTS, 1], mbarrier.MBarrierLayout())
+    drained = gl.allocate_shared_memory(gl.int64, [_SLOTS, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(_SLOTS):
+        mbarrier.init(filled.index(slot), 128)  # each copying thread arrives
+        mbarrier.init(drained.index(slot), 2)
+    ring, work = (buffers, filled, drained), (tiles, jobs, heads)
     gl.warp_specialize(
         [
-            (_compute, (ring, buffers, work, qkv, out, rotary, scale, G, 0)),
-            (_compute, (ring, buffers, work, qkv, out, rotary, scale, G, 1)),
-            (_copy, (ring, buffers, work, cache, block_table, head_stride, block_stride, G)),
+            (_compute, (ring, work, qkv, out, rotary, scale, G, 0)),
+            (_compute, (ring, work, qkv, out, rotary, scale, G, 1)),
+            (_copy, (ring, work, cache, block_table, head_stride, block_stride, G)),
         ],
         [4, 4],
-        [COMPUTE_REGISTERS, COPY_REGISTERS],
+        [232, 40],  # registers: the copying warps give theirs away
     )
+
+
+@gluon.jit
+def _fill(ring, count, source, mask):
+    buffers, filled, drained = ring
+    mbarrier.wait(drained.index(count % _SLOTS), (count // _SLOTS & 1) ^ 1)
+    async_copy.async_copy_global_to_shared(buffers.index(count % _SLOTS), source, mask)
+    async_copy.mbarrier_arrive(filled.index(count % _SLOTS), increment_count=False)
+
+
+@gluon.jit
+def _take(ring, count):
+    buffers, filled, _ = ring
+    mbarrier.wait(filled.index(count % _SLOTS), count // _SLOTS & 1)
+    return buffers.index(count % _SLOTS)
+
+
+@gluon.jit
+def _release(ring, count):
+    _, _, drained = ring
+    gl.thread_barrier()  # one thread arrives for all four warps
+    mbarrier.arrive(drained.index(count % _SLOTS))
 
 
 @gluon.jit
@@ -90,14 +112,14 @@ def _read_job(tiles, heads, turn, G: gl.constexpr):
     tile, head = tiles + _job(turn) // heads * TILE_FIELDS, _job(turn) % heads
     first_row, first_token, new = gl.load(tile), gl.load(tile + 1), gl.load(tile + 2)
     cached, table_start = gl.load(tile + 3), gl.load(tile + 4)
-    end = cached + gl.minimum((first_row + 2 * GROUP_ROWS - 1) // G + 1, new)
+    end = cached + gl.minimum((first_row + 2 * _HALF - 1) // G + 1, new)
     return head, first_row, first_token, new, cached, table_start, end
 
 
 @gluon.jit
-def _copy(ring, buffers, work, cache, block_table, head_stride, block_stride, G: gl.constexpr):
+def _copy(ring, work, cache, block_table, head_stride, block_stride, G: gl.constexpr):
     tiles, jobs, heads = work
-    D: gl.constexpr = buffers.shape[2]
+    D: gl.constexpr = ring[0].shape[2]
     # All of a thread's rows are in one block, so it looks up one address for a tile.
     LANES: gl.constexpr = D // 8
     by_key: gl.constexpr = gl.BlockedLayout([LANES, 8], [32 // LANES, LANES], [4, 1], [1, 0])
@@ -117,61 +139,56 @@ def _copy(ring, buffers, work, cache, block_table, head_stride, block_stride, G:
             rows = gl.reshape(blocks[:, None] * block_stride + within, [_KEYS])
             rows = gl.multiple_of(gl.convert_layout(rows, gl.SliceLayout(1, by_key), True), 16)
             k = cache + head * head_stride + rows[:, None] + d
-            for half in gl.static_range(2):
-                slot, filled = claim(ring, count + half)
-                source = k + half * BLOCK * D
-                async_copy.async_copy_global_to_shared(
-                    buffers.index(slot), source, keys < end - first
-                )
-                async_copy.mbarrier_arrive(filled, increment_count=False)
+            _fill(ring, count, k, keys < end - first)
+            _fill(ring, count + 1, k + BLOCK * D, keys < end - first)
             count += 2
     async_copy.commit_group()
     async_copy.wait_group(0)
 
 
 @gluon.jit
-def _compute(ring, buffers, work, qkv, out, rotary, scale, G: gl.constexpr, GROUP: gl.constexpr):
+def _compute(ring, work, qkv, out, rotary, scale, G: gl.constexpr, GROUP: gl.constexpr):
     tiles, jobs, heads = work
-    D: gl.constexpr = buffers.shape[2]
+    D: gl.constexpr = ring[0].shape[2]
     by_key: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _KEYS, 16])
     by_dim: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, D, 16])
     in_memory: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0])
-    nothing = gl.zeros([GROUP_ROWS, _KEYS], gl.float32, by_key)
+    nothing = gl.zeros([_HALF, _KEYS], gl.float32, by_key)
     count = 0
     for turn in range(_turns(jobs)):
         head, first_row, first_token, new, cached, _, end = _read_job(tiles, heads, turn, G)
-        first_row += GROUP * GROUP_ROWS
-        rows = first_row + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, in_memory))[:, None]
+        first_row += GROUP * _HALF
+        rows = first_row + gl.arange(0, _HALF, gl.SliceLayout(1, in_memory))[:, None]
         tokens = gl.minimum(rows // G, new - 1)
         kv_heads = (first_token + tokens).to(gl.int64) * heads + head
         q = _load_rotated(qkv + (kv_heads * (G + 2) + rows % G) * D, rotary, cached + tokens, D)
         q = gl.convert_layout(q, gl.DotOperandLayout(0, by_key, 2))
-        positions = cached + (first_row + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, by_key))) // G
+        positions = cached + (first_row + gl.arange(0, _HALF, gl.SliceLayout(1, by_key))) // G
         causal = positions, cached + first_row // G
 
-        k = buffers.index(take(ring, count)).permute((1, 0))
+        k = _take(ring, count).permute((1, 0))
         scores = warpgroup_mma(q, k, nothing, use_acc=False)
-        release(ring, count)
-        best = gl.full([GROUP_ROWS], NO_SCORE, gl.float32, gl.SliceLayout(1, by_key))
+        _release(ring, count)
+        best = gl.full([_HALF], NO_SCORE, gl.float32, gl.SliceLayout(1, by_key))
         weights, fade, best, total = _softmax(scores, best, gl.zeros_like(best), 0, causal, scale)
         words = _to_words(weights.to(q.dtype), by_dim)
-        acc = gl.zeros([GROUP_ROWS, D], gl.float32, by_dim)
+        acc = gl.zeros([_HALF, D], gl.float32, by_dim)
         for first in range(_KEYS, end, _KEYS):
-            k = buffers.index(take(ring, count + 2)).permute((1, 0))
+            k = _take(ring, count + 2).permute((1, 0))
             next_scores = warpgroup_mma(q, k, nothing, use_acc=False, is_async=True)
-            p, v = _from_words(words, q), buffers.index(take(ring, count + 1))
+            p, v = _from_words(words, q), _take(ring, count + 1)
             next_acc = warpgroup_mma(p, v, acc, is_async=True)
             scores = warpgroup_mma_wait(1, [next_scores, q])[0]
-            release(ring, count + 2)
+            _release(ring, count + 2)
             weights, fade, best, total = _softmax(scores, best, total, first, causal, scale)
-            take(ring, count + 1)  # returns at once, but keeps ptxas from hoisting the next wait
+            _take(ring, count + 1)  # returns at once, but keeps ptxas from hoisting the next wait
             acc = warpgroup_mma_wait(0, [next_acc, p])[0]
-            release(ring, count + 1)
+            _release(ring, count + 1)
             acc *= gl.convert_layout(fade, gl.SliceLayout(1, by_dim))[:, None]
             words = _to_words(weights.to(q.dtype), by_dim)
             count += 2
-        acc = warpgroup_mma(_from_words(words, q), buffers.index(take(ring, count + 1)), acc)
-        release(ring, count + 1)
+        acc = warpgroup_mma(_from_words(words, q), _take(ring, count + 1), acc)
+        _release(ring, count + 1)
         count += 2
 
         acc *= gl.convert_layout(1 / total, gl.SliceLayout(1, by_dim))[:, None]
@@ -188,7 +205,7 @@ def _load_rotated(heads, rotary, positions, D: gl.constexpr):
         angle = rotary + positions * D + d
         cos, sin = gl.load(angle), gl.load(angle + D // 2)
         low, high = (low * cos - high * sin).to(low.dtype), (high * cos + low * sin).to(low.dtype)
-    return gl.reshape(gl.permute(gl.join(low, high), (0, 2, 1)), [GROUP_ROWS, D])
+    return gl.reshape(gl.permute(gl.join(low, high), (0, 2, 1)), [_HALF, D])
 
 
 @gluon.jit

@@ -172,7 +172,7 @@ spec:
                 - rule: '!has(self.max) || self.min <= self.max'
                   message: min must not be above max
               maxWorkers:
-                description: The most workers in all groups together.
+                description: A cap on all workers, spares and a rollout's included.
                 type: integer
                 minimum: 1
                 maximum: 1024
@@ -313,6 +313,12 @@ spec:
                     type: integer
                     minimum: 1
                     maximum: 2147483647
+                  swapSpace:
+                    description: 'GiB of host memory, for a whole group, in which preempted requests keep
+                      their KV. Default: 0.0.'
+                    type: number
+                    minimum: 0
+                    maximum: 16384
                   maxNumSeqs:
                     description: The most requests in a step. 512 on a GPU, 64 on a CPU.
                     type: integer
@@ -328,6 +334,9 @@ spec:
                     type: boolean
                   enforceEager:
                     description: 'Use no CUDA graphs. Default: false.'
+                    type: boolean
+                  useMac:
+                    description: 'Use the memory of a memory-as-context checkpoint. Default: true.'
                     type: boolean
               worker:
                 description: The worker pods.

@@ -25,6 +25,7 @@ class Work:
 
     def __init__(self, tokens: int) -> None:
         self.counts: dict[Sequence, int] = {}
+        self.swaps: list[tuple[int, int]] = []
         self.tokens_left = tokens
         self._scores_left = MAX_SCORED_ROWS
 
@@ -41,6 +42,7 @@ class Work:
         """Make the plan, and move its sequences past it."""
         counts = self.counts
         order = sorted(counts, key=lambda sequence: counts[sequence] > 1)
+        prompts = [s.prompt for s in order if s.computed < s.memory_rows]
         token_ids, logit_rows, rows = array("i"), [], []
         for sequence in order:
             start, known = sequence.computed, len(sequence.tokens)
@@ -64,6 +66,9 @@ class Work:
             table_starts=np.cumsum(table_lens, dtype=np.int32) - table_lens,
             block_table=np.frombuffer(bytearray().join(s.blocks for s in order), dtype=np.int32),
             logit_rows=_ints(logit_rows),
+            prompts=np.frombuffer(bytearray().join(prompts), dtype=np.int32),
+            prompt_lens=_ints([len(prompt) for prompt in prompts]),
+            swaps=_ints([block for pair in self.swaps for block in pair]),
         )
         return plan, rows
 

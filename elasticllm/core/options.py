@@ -8,6 +8,7 @@ from elasticllm.core.checks import check_bool, check_choice, check_int, check_nu
 from elasticllm.core.sizes import parse_size
 
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+MAX_SWAP_GIB = 16384
 DEFAULT_MAX_NUM_SEQS = {"cpu": 64, "cuda": 512}
 
 
@@ -48,6 +49,9 @@ class EngineOptions:
     num_gpu_blocks_override: int | None = _option(
         None, "An upper limit on a group's KV blocks, at every width."
     )
+    swap_space: float = _option(
+        0.0, "GiB of host memory, for a whole group, in which preempted requests keep their KV."
+    )
     max_num_seqs: int | None = _option(
         None, "The most requests in a step. 512 on a GPU, 64 on a CPU."
     )
@@ -56,6 +60,7 @@ class EngineOptions:
     )
     enable_prefix_caching: bool = _option(True, "Reuse the KV of prompts that start alike.")
     enforce_eager: bool = _option(False, "Use no CUDA graphs.")
+    use_mac: bool = _option(True, "Use the memory of a memory-as-context checkpoint.")
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -64,6 +69,8 @@ class EngineOptions:
                 continue
             if option.type is bool:
                 check_bool(name, value)
+            elif name == "swap_space":
+                check_number(name, value, 0, MAX_SWAP_GIB)
             elif option.type is float:
                 check_number(name, value, 0, 1, above=True)
             elif option.type == int | None:

@@ -16,6 +16,7 @@ from elasticllm.core.blocks import BlockPool, blocks_for
 from elasticllm.core.sequence import Sequence, SequenceState, split_digests
 from elasticllm.core.stats import GroupStats
 from elasticllm.core.step import StepPlan
+from elasticllm.core.swap import SwapSpace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,9 +24,11 @@ class SchedulerConfig:
     block_size: int
     max_num_seqs: int
     max_num_batched_tokens: int
-    max_model_len: int
+    max_model_len: int  # memory rows included
+    memory_rows: int = 0
     eos_token_ids: tuple[int, ...] = ()
     enable_prefix_caching: bool = True
+    swap_blocks: int = 0
 
 
 class Start(NamedTuple):
@@ -65,13 +68,14 @@ class Scheduler:
         self.config = config
         self.max_length = config.max_model_len  # where an open-ended request ends
         self.hold_prefill = False
-        restored = [Sequence.restore(sequence, now) for sequence in state.sequences]
+        restored = [Sequence.restore(s, now, config.memory_rows) for s in state.sequences]
         self.sequences = {sequence.request_id: sequence for sequence in restored}
         cached = zip(
             array("i", state.cached_blocks), split_digests(state.cached_digests), strict=True
         )
         held = chain.from_iterable(sequence.blocks for sequence in restored)
         self.pool = BlockPool.restore(state.capacity, held, dict(cached))
+        self._swap = SwapSpace(config.swap_blocks, restored)
         self._running = dict.fromkeys(s for s in restored if s.blocks)  # oldest first
         self._waiting = OrderedDict.fromkeys(s for s in restored if not s.blocks)
         self._too_long: dict[Sequence, None] = {}  # wait for a wider group, and delay nobody
@@ -88,6 +92,7 @@ class Scheduler:
         for queue in (self._running, self._waiting, self._too_long):
             queue.pop(sequence, None)
         self._release(sequence)
+        self._swap.drop(sequence)
 
     # ---- Steps
 
@@ -135,6 +140,7 @@ class Scheduler:
         return self.max_length if limit is None else sequence.prompt_len + limit
 
     def _continue_running(self, work: Work) -> None:
+        victims: list[Sequence] = []
         for sequence in list(self._running):
             length = len(sequence.tokens) + sequence.pending
             if (
@@ -147,11 +153,17 @@ class Scheduler:
             if length > len(sequence.blocks) * self.config.block_size:
                 # The newest give way, so the oldest request always finishes.
                 while sequence.blocks and not self.pool.available:
-                    self._preempt(next(reversed(self._running)))
+                    victims.append(victim := next(reversed(self._running)))
+                    work.swaps += self._swap.take_in(victim, self.config.block_size)
+                    self._preempt(victim)
                 if not sequence.blocks:
                     continue
                 sequence.blocks.append(self.pool.allocate())
             work.take(sequence, length)
+        if not work.counts:  # so no step will copy their KV out
+            for victim in victims:
+                self._swap.drop(victim)
+                victim.computed = 0
 
     def _admit(self, work: Work, now: float) -> list[Start]:
         size, starts, taken = self.config.block_size, [], []
@@ -183,13 +195,16 @@ class Scheduler:
             sequence.blocks.extend(
                 shared + [self.pool.allocate() for _ in range(len(shared), needed)]
             )
-            sequence.published, sequence.computed = len(shared), len(shared) * size
+            sequence.published = len(shared)
+            sequence.computed = max(sequence.computed, len(shared) * size)
+            work.swaps += self._swap.give_back(sequence, len(shared))
             self._running[sequence] = None
             taken.append(sequence)
             work.take(sequence, len(sequence.tokens))
             if not sequence.started:
                 sequence.started = True
-                starts.append(Start(sequence, now - sequence.arrival, sequence.computed))
+                cached = max(0, sequence.computed - sequence.memory_rows)
+                starts.append(Start(sequence, now - sequence.arrival, cached))
         for sequence in taken:
             del self._waiting[sequence]
         return starts
@@ -206,10 +221,12 @@ class Scheduler:
             self._waiting.move_to_end(sequence, last=False)
 
     def _release(self, sequence: Sequence) -> None:
-        self._publish(sequence)
+        if sequence.blocks:
+            self._publish(sequence)
         self.pool.release(sequence.blocks)
-        sequence.blocks = array("i")
-        sequence.computed = sequence.published = 0
+        sequence.blocks, sequence.published = array("i"), 0
+        if not sequence.swapped:
+            sequence.computed = 0
 
     # ---- The prefix cache
 
@@ -256,7 +273,9 @@ class Scheduler:
         """The blocks whose KV is worth moving."""
         size = self.config.block_size
         live = (s.blocks[: blocks_for(s.computed, size)] for s in self._running)
-        return set(self.pool.published()).union(*live)
+        return set(self.pool.published()).union(
+            *live, *(s.swapped for s in self.sequences.values())
+        )
 
     def state(self, now: float) -> SchedulerState:
         cached = self.pool.published()
@@ -278,6 +297,7 @@ class Scheduler:
             kv_blocks_used=self.pool.used,
             running=len(self._running),
             waiting=len(queued),
+            swapped=sum(bool(sequence.swapped) for sequence in queued),
             short_of_cache=(self._out_of_blocks and bool(queued)) or longest > self.pool.capacity,
             kv_blocks_wanted=self.pool.used + sum(blocks_for(len(s.tokens), size) for s in queued),
             kv_blocks_longest=longest,
@@ -290,5 +310,6 @@ class Scheduler:
 
     def check_integrity(self) -> None:
         self.pool.check_integrity(chain.from_iterable(s.blocks for s in self._in_order()))
+        self._swap.check_integrity(self._in_order())
         assert sorted(s.request_id for s in self._in_order()) == sorted(self.sequences)
         assert all(bool(s.blocks) == (s in self._running) for s in self._in_order())

@@ -19,11 +19,12 @@ class ModelInfo:
     eos_token_ids: tuple[int, ...] = ()
     kv_blocks_by_width: tuple[int, ...]
     weight_bytes: int = 0
+    memory_rows: int = 0
 
     def cache_tokens(self, group: "GroupStats") -> int:
         """The most tokens that this group can ever give to one request."""
         widest = max(self.kv_blocks_by_width[: group.max_width], default=0)
-        return max(widest, group.kv_blocks_total) * self.block_size
+        return max(0, max(widest, group.kv_blocks_total) * self.block_size - self.memory_rows)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +67,7 @@ class GroupStats:
     steps: int = 0
     reshapes: tuple[ReshapeReport, ...] = ()
     all_reduce_s: float = 0.0
+    swapped: int = 0
 
     @property
     def cache_usage(self) -> float:

@@ -1,6 +1,6 @@
 """One step's work, as integers. It is all that a follower needs: it keeps no request state."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 
 import numpy as np
@@ -9,9 +9,17 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int32]
 
 
+def _empty() -> Ints:
+    return np.empty(0, dtype=np.int32)
+
+
 def placeholder(row: int) -> int:
     """Stands for the token that the previous step, still on the device, samples from `row`."""
     return -1 - row
+
+
+def slots_of(blocks: Ints, block_size: int) -> Ints:
+    return np.add.outer(blocks * block_size, range(block_size), dtype=np.int32).ravel()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +32,11 @@ class StepPlan:
     table_starts: Ints  # where each sequence's blocks start in block_table
     block_table: Ints
     logit_rows: Ints  # the tokens whose logits are wanted, ascending
+    # Blocks to copy first, as source, target, source, ... Those in swap space are negative.
+    swaps: Ints = field(default_factory=_empty)
+    # The whole prompt of each sequence that has memory rows in this step, since they depend on it.
+    prompts: Ints = field(default_factory=_empty)
+    prompt_lens: Ints = field(default_factory=_empty)
 
     @cached_property
     def num_decodes(self) -> int:
@@ -45,13 +58,16 @@ class StepPlan:
         slots: Ints = blocks * np.int32(block_size) + offset
         return slots
 
+    def written_slots(self, block_size: int) -> Ints:
+        return np.concatenate((self.slots(block_size), slots_of(self.swaps[1::2], block_size)))
+
     def pack(self) -> bytes:
-        arrays = [getattr(self, field.name) for field in fields(self)]
+        arrays = [getattr(self, part.name) for part in fields(self)]
         return np.concatenate([[len(array) for array in arrays], *arrays], dtype="<i4").tobytes()
 
     @classmethod
     def unpack(cls, data: bytes) -> "StepPlan":
-        names = [field.name for field in fields(cls)]
+        names = [part.name for part in fields(cls)]
         values = np.frombuffer(data, dtype="<i4").copy()
         arrays = np.split(values[len(names) :], np.cumsum(values[: len(names) - 1]))
         return cls(**dict(zip(names, arrays, strict=True)))

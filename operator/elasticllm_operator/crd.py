@@ -4,7 +4,7 @@ from dataclasses import Field, fields
 from typing import Any, get_args
 
 from elasticllm.core.checks import INT32_MAX
-from elasticllm.core.options import EngineOptions
+from elasticllm.core.options import MAX_SWAP_GIB, EngineOptions
 from elasticllm.core.sizes import SIZE_PATTERN
 from elasticllm.core.spec import Autoscaling, Spec
 from elasticllm_operator.resource import GROUP, KIND, PLURAL, VERSION, Json, camel_case
@@ -70,6 +70,8 @@ def _engine_option(option: Field[Any]) -> Json:
         return _field(kind, text, enum=list(choices))
     if option.name == "worker_memory":
         return _field(kind, text, pattern=SIZE_PATTERN)
+    if option.name == "swap_space":
+        return _field(kind, text, minimum=0, maximum=MAX_SWAP_GIB)
     limits: dict[type, Json] = {
         int: {"minimum": 1, "maximum": INT32_MAX},
         float: {"minimum": 0, "exclusiveMinimum": True, "maximum": 1},
@@ -147,7 +149,7 @@ def _spec() -> Json:
             "The fewest groups. With 0, an idle model has no workers and a request starts them.",
             "The most groups. Unset, it is min, or 1 if that is 0.",
         ),
-        "maxWorkers": _count("The most workers in all groups together.", 1),
+        "maxWorkers": _count("A cap on all workers, spares and a rollout's included.", 1),
         "workers": _count(
             "A fixed total of workers in groups, of which the operator picks only the shape. "
             "`kubectl scale` and an HPA set this.",

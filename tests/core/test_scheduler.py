@@ -35,6 +35,9 @@ class ToyDevice:
 
     def run(self, plan):
         plan = StepPlan.unpack(plan.pack())
+        for source, target in plan.swaps.reshape(-1, 2):
+            for offset in range(BLOCK):
+                self.kv[target * BLOCK + offset] = self.kv.get(source * BLOCK + offset)
         ids = [token if token >= 0 else self.sampled[-1 - token] for token in plan.token_ids]
         self.kv.update(zip(plan.slots(BLOCK), ids, strict=True))
         owners = [seq for seq, count in enumerate(plan.query_lens) for _ in range(count)]
@@ -76,10 +79,15 @@ def drain(scheduler, device):
 
 
 class Serving(RuleBasedStateMachine):
-    @initialize(capacity=st.integers(3, 20), caching=st.booleans(), budget=st.integers(4, 24))
-    def start(self, capacity, caching, budget):
+    @initialize(
+        capacity=st.integers(3, 20),
+        caching=st.booleans(),
+        budget=st.integers(4, 24),
+        swap=st.sampled_from([0, 4, 30]),
+    )
+    def start(self, capacity, caching, budget, swap):
         self.scheduler = make(
-            capacity, enable_prefix_caching=caching, max_num_batched_tokens=budget
+            capacity, enable_prefix_caching=caching, max_num_batched_tokens=budget, swap_blocks=swap
         )
         self.device, self.flying = ToyDevice(), None
         self.wanted, self.scored, self.count = {}, {}, 0
@@ -136,7 +144,7 @@ class Serving(RuleBasedStateMachine):
     def resize(self, capacity):
         self.retire()
         moves = self.scheduler.resize(capacity)
-        self.device.keep({*range(capacity), *moves}, moves)
+        self.device.keep({*range(-30, capacity), *moves}, moves)
 
     @rule()
     def change_leader(self):
@@ -186,6 +194,16 @@ def test_a_prompt_too_long_for_the_cache_delays_nobody_and_runs_after_widening()
     drain(scheduler, device)
     assert long.ended
     assert not scheduler.stats().short_of_cache
+
+
+@pytest.mark.parametrize("swap_blocks", [0, 20])
+def test_a_swapped_request_computes_no_token_twice(swap_blocks):
+    scheduler = make(8, swap_blocks=swap_blocks, enable_prefix_caching=False)
+    for name in (1, 2, 3):
+        add(scheduler, str(name), [name] * 4, max_tokens=20, ignore_eos=True)
+    computed = sum(len(step.plan.token_ids) for step in drain(scheduler, ToyDevice()))
+    assert scheduler.stats().preemptions > 0
+    assert (computed == 3 * 23) == bool(swap_blocks)
 
 
 def test_a_queue_for_compute_is_no_shortage_of_cache():

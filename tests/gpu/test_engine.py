@@ -1,10 +1,11 @@
 """The whole engine on one GPU. Its workers share the GPU, and talk over NCCL all the same."""
 
-
 import pytest
 import torch
+from transformers import OPTConfig
 
 from benchmarks.shapes import write_shape
+from elasticllm_worker.device import CudaDevice
 from tests.support import scenarios
 from tests.support.checkpoints import save_tiny_llama
 from tests.support.reference import assert_greedy, random_prompts
@@ -89,3 +90,13 @@ def test_a_delete_returns_a_llama_3_8b_shard_to_the_driver(bench):
     worker.append([3], chunks)
     assert answers() == before
     assert worker.export([3]) == chunks
+
+
+def test_swapped_requests_survive_reshapes(bench, tiny_llama):
+    scenarios.swap_through_reshapes(bench, tiny_llama, **SMALL)
+
+
+@pytest.mark.parametrize("shards", [range(12), range(5, 9)])
+def test_swap_is_bit_exact_in_float16_on_an_opt_125m_shape(tmp_path, shards):
+    OPTConfig().save_pretrained(tmp_path)  # its defaults are that model's sizes
+    scenarios.assert_block_copies_are_exact(tmp_path, CudaDevice(0), "float16", shards)

@@ -2,11 +2,15 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 
 from elasticllm.core.errors import UnavailableError
+from elasticllm.core.options import EngineOptions
 from elasticllm.core.request import SamplingParams
+from elasticllm_worker.loading.model import LoadedModel
+from elasticllm_worker.models.sharding import Axis
 from tests.support.reference import assert_greedy, random_prompts, reference_logits
 from tests.support.workers import greedy, wait_until
 
@@ -88,3 +92,39 @@ def lose_a_worker(bench, model, victim):
     bench.form(survivors)
     generation.resume()
     assert_greedy(model, prompts, [output.tokens for output in generation.result()])
+
+
+def swap_through_reshapes(bench, model, **options):
+    """Requests wait in swap space while their shards and their leader change."""
+    limits = {"num_gpu_blocks_override": 40, "swap_space": 0.05, "enable_prefix_caching": False}
+    bench.start(model, **limits, **options)
+    prompts = random_prompts(5, 6, 10, 60)
+    generation = bench.begin(prompts, greedy(400))
+    for target in (3, bench.workers[3:]):
+        wait_until(lambda: bench.group().swapped or generation.done)
+        bench.reshape(target)
+    assert_greedy(model, prompts, [output.tokens for output in generation.result()])
+    assert bench.group().preemptions > 0
+
+
+def assert_block_copies_are_exact(folder, device, dtype, shards):
+    """Out to swap space, back in and on, by random maps, for random bits in every layer."""
+    options = EngineOptions(
+        model=folder, load_format="dummy", dtype=dtype, worker_memory="512MiB", swap_space=0.02
+    )
+    model = LoadedModel(options, device)
+    store, rng = model.store, random.Random(0)
+    with store.filling(shards):
+        store.hold(shards, 48)
+    heads = model.sharding.units(Axis.HEADS, shards)
+    caches = [store.blocks(head, swapped=False)[:48].view(torch.int16) for head in heads]
+    before = [cache.random_(-(2**15), 2**15).clone() for cache in caches]
+    sources, returned, moved = (rng.sample(range(at, at + 16), 10) for at in (0, 16, 32))
+    outside = rng.sample(range(-store.host_blocks.count, 0), 10)
+    for pairs in ((sources, outside), (outside, returned)):
+        store.swap(np.array(pairs, dtype=np.int32).T.ravel(), heads)
+    store.copy_blocks(returned, moved)
+    for cache, wanted in zip(caches, before, strict=True):
+        wanted[returned] = wanted[moved] = wanted[sources]
+        assert torch.equal(cache, wanted)
+    store.close()

@@ -40,6 +40,12 @@ class Device:
             return source.to(self.torch, non_blocking=True)
         return into.copy_(source, non_blocking=True)
 
+    def pin(self, memory: Tensor) -> None:
+        """Let the device copy to and from this host memory without waiting."""
+
+    def unpin(self, memory: Tensor) -> None:
+        """Before the memory is unmapped."""
+
     def wait(self) -> None:
         """Until the work that this thread started is done."""
 
@@ -74,6 +80,12 @@ class CudaDevice(Device):
         # cuBLAS sets itself up for a thread at its first product, which must not be in a capture.
         square = torch.zeros(16, 16, device=self.torch)
         torch.addmm(square[0], square, square @ square)
+
+    def pin(self, memory: Tensor) -> None:
+        self._pages.pin(self.torch.index, memory.data_ptr(), memory.nbytes)
+
+    def unpin(self, memory: Tensor) -> None:
+        self._pages.unpin(self.torch.index, memory.data_ptr())
 
     def wait(self) -> None:
         torch.cuda.current_stream(self.torch).synchronize()

@@ -91,6 +91,7 @@ class Worker:
                 membership.warm_up()
                 self._membership = membership
                 self._hold(shards, peers)
+                logger.info("loaded %s", model.info)
             except BaseException:
                 self._membership = None
                 membership.close()

@@ -309,6 +309,7 @@ class SequenceState(_message.Message):
     SCORED_FIELD_NUMBER: _builtins.int
     STARTED_FIELD_NUMBER: _builtins.int
     AGE_S_FIELD_NUMBER: _builtins.int
+    SWAPPED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     tokens: _builtins.bytes
     prompt_len: _builtins.int
@@ -319,6 +320,7 @@ class SequenceState(_message.Message):
     scored: _builtins.int
     started: _builtins.bool
     age_s: _builtins.float
+    swapped: _builtins.bytes
     @_builtins.property
     def params(self) -> _worker_pb2.SamplingParams: ...
     def __init__(
@@ -335,10 +337,11 @@ class SequenceState(_message.Message):
         scored: _builtins.int = ...,
         started: _builtins.bool = ...,
         age_s: _builtins.float = ...,
+        swapped: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["params", b"params"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_s", b"age_s", "blocks", b"blocks", "computed", b"computed", "digests", b"digests", "params", b"params", "prompt_len", b"prompt_len", "published", b"published", "request_id", b"request_id", "scored", b"scored", "started", b"started", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_s", b"age_s", "blocks", b"blocks", "computed", b"computed", "digests", b"digests", "params", b"params", "prompt_len", b"prompt_len", "published", b"published", "request_id", b"request_id", "scored", b"scored", "started", b"started", "swapped", b"swapped", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -56,6 +56,8 @@ class EngineOptions(_message.Message):
     MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _builtins.int
     ENABLE_PREFIX_CACHING_FIELD_NUMBER: _builtins.int
     ENFORCE_EAGER_FIELD_NUMBER: _builtins.int
+    SWAP_SPACE_FIELD_NUMBER: _builtins.int
+    USE_MAC_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     revision: _builtins.str
     tokenizer: _builtins.str
@@ -72,6 +74,8 @@ class EngineOptions(_message.Message):
     max_num_batched_tokens: _builtins.int
     enable_prefix_caching: _builtins.bool
     enforce_eager: _builtins.bool
+    swap_space: _builtins.float
+    use_mac: _builtins.bool
     def __init__(
         self,
         *,
@@ -91,10 +95,12 @@ class EngineOptions(_message.Message):
         max_num_batched_tokens: _builtins.int | None = ...,
         enable_prefix_caching: _builtins.bool | None = ...,
         enforce_eager: _builtins.bool | None = ...,
+        swap_space: _builtins.float | None = ...,
+        use_mac: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_download_dir", b"_download_dir", "_dtype", b"_dtype", "_enable_prefix_caching", b"_enable_prefix_caching", "_enforce_eager", b"_enforce_eager", "_gpu_memory_utilization", b"_gpu_memory_utilization", "_load_format", b"_load_format", "_max_model_len", b"_max_model_len", "_max_num_batched_tokens", b"_max_num_batched_tokens", "_max_num_seqs", b"_max_num_seqs", "_num_gpu_blocks_override", b"_num_gpu_blocks_override", "_num_shards", b"_num_shards", "_revision", b"_revision", "_tokenizer", b"_tokenizer", "_worker_memory", b"_worker_memory", "device", b"device", "download_dir", b"download_dir", "dtype", b"dtype", "enable_prefix_caching", b"enable_prefix_caching", "enforce_eager", b"enforce_eager", "gpu_memory_utilization", b"gpu_memory_utilization", "load_format", b"load_format", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_gpu_blocks_override", b"num_gpu_blocks_override", "num_shards", b"num_shards", "revision", b"revision", "tokenizer", b"tokenizer", "worker_memory", b"worker_memory"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_download_dir", b"_download_dir", "_dtype", b"_dtype", "_enable_prefix_caching", b"_enable_prefix_caching", "_enforce_eager", b"_enforce_eager", "_gpu_memory_utilization", b"_gpu_memory_utilization", "_load_format", b"_load_format", "_max_model_len", b"_max_model_len", "_max_num_batched_tokens", b"_max_num_batched_tokens", "_max_num_seqs", b"_max_num_seqs", "_num_gpu_blocks_override", b"_num_gpu_blocks_override", "_num_shards", b"_num_shards", "_revision", b"_revision", "_swap_space", b"_swap_space", "_tokenizer", b"_tokenizer", "_use_mac", b"_use_mac", "_worker_memory", b"_worker_memory", "device", b"device", "download_dir", b"download_dir", "dtype", b"dtype", "enable_prefix_caching", b"enable_prefix_caching", "enforce_eager", b"enforce_eager", "gpu_memory_utilization", b"gpu_memory_utilization", "load_format", b"load_format", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_gpu_blocks_override", b"num_gpu_blocks_override", "num_shards", b"num_shards", "revision", b"revision", "swap_space", b"swap_space", "tokenizer", b"tokenizer", "use_mac", b"use_mac", "worker_memory", b"worker_memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_download_dir", b"_download_dir", "_dtype", b"_dtype", "_enable_prefix_caching", b"_enable_prefix_caching", "_enforce_eager", b"_enforce_eager", "_gpu_memory_utilization", b"_gpu_memory_utilization", "_load_format", b"_load_format", "_max_model_len", b"_max_model_len", "_max_num_batched_tokens", b"_max_num_batched_tokens", "_max_num_seqs", b"_max_num_seqs", "_num_gpu_blocks_override", b"_num_gpu_blocks_override", "_num_shards", b"_num_shards", "_revision", b"_revision", "_tokenizer", b"_tokenizer", "_worker_memory", b"_worker_memory", "device", b"device", "download_dir", b"download_dir", "dtype", b"dtype", "enable_prefix_caching", b"enable_prefix_caching", "enforce_eager", b"enforce_eager", "gpu_memory_utilization", b"gpu_memory_utilization", "load_format", b"load_format", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "model", b"model", "num_gpu_blocks_override", b"num_gpu_blocks_override", "num_shards", b"num_shards", "revision", b"revision", "tokenizer", b"tokenizer", "worker_memory", b"worker_memory"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_download_dir", b"_download_dir", "_dtype", b"_dtype", "_enable_prefix_caching", b"_enable_prefix_caching", "_enforce_eager", b"_enforce_eager", "_gpu_memory_utilization", b"_gpu_memory_utilization", "_load_format", b"_load_format", "_max_model_len", b"_max_model_len", "_max_num_batched_tokens", b"_max_num_batched_tokens", "_max_num_seqs", b"_max_num_seqs", "_num_gpu_blocks_override", b"_num_gpu_blocks_override", "_num_shards", b"_num_shards", "_revision", b"_revision", "_swap_space", b"_swap_space", "_tokenizer", b"_tokenizer", "_use_mac", b"_use_mac", "_worker_memory", b"_worker_memory", "device", b"device", "download_dir", b"download_dir", "dtype", b"dtype", "enable_prefix_caching", b"enable_prefix_caching", "enforce_eager", b"enforce_eager", "gpu_memory_utilization", b"gpu_memory_utilization", "load_format", b"load_format", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "model", b"model", "num_gpu_blocks_override", b"num_gpu_blocks_override", "num_shards", b"num_shards", "revision", b"revision", "swap_space", b"swap_space", "tokenizer", b"tokenizer", "use_mac", b"use_mac", "worker_memory", b"worker_memory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__device: _TypeAlias = _typing.Literal["device"]  # noqa: Y015
     _WhichOneofArgType__device: _TypeAlias = _typing.Literal["_device", b"_device"]  # noqa: Y015
@@ -122,8 +128,12 @@ class EngineOptions(_message.Message):
     _WhichOneofArgType__num_shards: _TypeAlias = _typing.Literal["_num_shards", b"_num_shards"]  # noqa: Y015
     _WhichOneofReturnType__revision: _TypeAlias = _typing.Literal["revision"]  # noqa: Y015
     _WhichOneofArgType__revision: _TypeAlias = _typing.Literal["_revision", b"_revision"]  # noqa: Y015
+    _WhichOneofReturnType__swap_space: _TypeAlias = _typing.Literal["swap_space"]  # noqa: Y015
+    _WhichOneofArgType__swap_space: _TypeAlias = _typing.Literal["_swap_space", b"_swap_space"]  # noqa: Y015
     _WhichOneofReturnType__tokenizer: _TypeAlias = _typing.Literal["tokenizer"]  # noqa: Y015
     _WhichOneofArgType__tokenizer: _TypeAlias = _typing.Literal["_tokenizer", b"_tokenizer"]  # noqa: Y015
+    _WhichOneofReturnType__use_mac: _TypeAlias = _typing.Literal["use_mac"]  # noqa: Y015
+    _WhichOneofArgType__use_mac: _TypeAlias = _typing.Literal["_use_mac", b"_use_mac"]  # noqa: Y015
     _WhichOneofReturnType__worker_memory: _TypeAlias = _typing.Literal["worker_memory"]  # noqa: Y015
     _WhichOneofArgType__worker_memory: _TypeAlias = _typing.Literal["_worker_memory", b"_worker_memory"]  # noqa: Y015
     @_typing.overload
@@ -153,7 +163,11 @@ class EngineOptions(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__revision) -> _WhichOneofReturnType__revision | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__swap_space) -> _WhichOneofReturnType__swap_space | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__tokenizer) -> _WhichOneofReturnType__tokenizer | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__use_mac) -> _WhichOneofReturnType__use_mac | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__worker_memory) -> _WhichOneofReturnType__worker_memory | None: ...
 
@@ -348,7 +362,7 @@ class ExportShardsRequest(_message.Message):
     parts: _builtins.int
     kv_slots: _builtins.bytes
     """If set, export these slots of the shards' KV cache and no weights. A slot is one token's place:
-    block * block_size + offset. Packed little-endian int32.
+    block * block_size + offset. Packed little-endian int32. Blocks in swap space are negative.
     """
     @_builtins.property
     def shards(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -1041,6 +1055,7 @@ class ModelInfo(_message.Message):
     EOS_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_BY_WIDTH_FIELD_NUMBER: _builtins.int
     WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
+    MEMORY_ROWS_FIELD_NUMBER: _builtins.int
     model_id: _builtins.str
     """Equal on two workers only if they can exchange shards."""
     name: _builtins.str
@@ -1055,6 +1070,10 @@ class ModelInfo(_message.Message):
     block_size: _builtins.int
     weight_bytes: _builtins.int
     """Of the whole model."""
+    memory_rows: _builtins.int
+    """Positions that a memory-as-context model puts before each prompt. They take up cache, and come
+    on top of max_model_len.
+    """
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1076,10 +1095,11 @@ class ModelInfo(_message.Message):
         eos_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         kv_blocks_by_width: _abc.Iterable[_builtins.int] | None = ...,
         weight_bytes: _builtins.int = ...,
+        memory_rows: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "kv_blocks_by_width", b"kv_blocks_by_width", "max_model_len", b"max_model_len", "model_id", b"model_id", "name", b"name", "num_shards", b"num_shards", "revision", b"revision", "vocab_size", b"vocab_size", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "kv_blocks_by_width", b"kv_blocks_by_width", "max_model_len", b"max_model_len", "memory_rows", b"memory_rows", "model_id", b"model_id", "name", b"name", "num_shards", b"num_shards", "revision", b"revision", "vocab_size", b"vocab_size", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1139,6 +1159,7 @@ class GroupStats(_message.Message):
     STEPS_FIELD_NUMBER: _builtins.int
     RESHAPES_FIELD_NUMBER: _builtins.int
     ALL_REDUCE_S_FIELD_NUMBER: _builtins.int
+    SWAPPED_FIELD_NUMBER: _builtins.int
     kv_blocks_total: _builtins.int
     kv_blocks_used: _builtins.int
     """Held by live requests. Blocks that only the prefix cache keeps do not count."""
@@ -1156,6 +1177,8 @@ class GroupStats(_message.Message):
     steps: _builtins.int
     all_reduce_s: _builtins.float
     """One token's all-reduce in this layout, timed after its first few steps. 0 before, and at width 1."""
+    swapped: _builtins.int
+    """Of the waiting requests, those whose KV is in swap space."""
     @_builtins.property
     def missing_shards(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Shards that an outside caller deleted. The group refuses to generate while there are any."""
@@ -1180,10 +1203,11 @@ class GroupStats(_message.Message):
         steps: _builtins.int = ...,
         reshapes: _abc.Iterable[Global___ReshapeReport] | None = ...,
         all_reduce_s: _builtins.float = ...,
+        swapped: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_reduce_s", b"all_reduce_s", "kv_blocks_longest", b"kv_blocks_longest", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "kv_blocks_wanted", b"kv_blocks_wanted", "max_width", b"max_width", "missing_shards", b"missing_shards", "preemptions", b"preemptions", "reshapes", b"reshapes", "running", b"running", "short_of_cache", b"short_of_cache", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_reduce_s", b"all_reduce_s", "kv_blocks_longest", b"kv_blocks_longest", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "kv_blocks_wanted", b"kv_blocks_wanted", "max_width", b"max_width", "missing_shards", b"missing_shards", "preemptions", b"preemptions", "reshapes", b"reshapes", "running", b"running", "short_of_cache", b"short_of_cache", "steps", b"steps", "swapped", b"swapped", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -95,7 +95,7 @@ class Leader:
             for sequence, _ in outcome.finished:
                 self._requests.forget(sequence.request_id)
             if self.written_slots is not None:
-                self.written_slots.append(step.plan.slots(BLOCK_SIZE))
+                self.written_slots.append(step.plan.written_slots(BLOCK_SIZE))
 
     # ---- Generate calls
 

@@ -25,6 +25,7 @@ class Runner:
         """`runs` has each rank's shards."""
         self._model, self._communicator = model, communicator
         self._vocabularies = [model.sharding.units(Axis.VOCAB, run) for run in runs]
+        self._heads = model.sharding.units(Axis.HEADS, runs[rank])
         self._layers = Layers(
             kernels=model.kernels,
             communicator=communicator,
@@ -50,11 +51,12 @@ class Runner:
         self._steps += 1
         if self._steps == LINK_TIMING_STEP and len(self._vocabularies) > 1:
             self._time_link()
+        self._model.store.swap(plan.swaps, self._heads)
         family, layers, inputs = self._model.family, self._layers, self._inputs
         # A step that samples nothing still has a row, and so ends in collectives. When the leader
         # has a step's result, then, every member has written its KV.
         tokens, rows = len(plan.token_ids), max(1, len(plan.logit_rows))
-        if self._graphs and plan.num_decodes == tokens == rows:
+        if self._graphs and plan.num_decodes == tokens == rows and not len(plan.prompts):
             size = graph_size(tokens, self._model.limits.max_num_seqs)
             shape = Shape(size, size, size)
             inputs.load(plan, shape)

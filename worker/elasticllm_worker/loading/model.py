@@ -21,10 +21,12 @@ from elasticllm_worker.kernels import BLOCK_SIZE, kernels_for
 from elasticllm_worker.loading.checkpoint import Checkpoint
 from elasticllm_worker.loading.dummy import read_dummy
 from elasticllm_worker.loading.repository import Repository
-from elasticllm_worker.memory.budget import choose_budget
+from elasticllm_worker.memory.budget import choose_budget, swap_blocks
 from elasticllm_worker.memory.footprint import Footprint
 from elasticllm_worker.memory.store import ShardStore
 from elasticllm_worker.models import model_for
+from elasticllm_worker.models.layers import Model
+from elasticllm_worker.models.memory_as_context import MODULE, MemoryAsContext, has_memory
 from elasticllm_worker.models.sharding import Sharding
 
 
@@ -36,12 +38,12 @@ class LoadedModel:
         self.kernels = kernels_for(device.torch)
         self.repository = Repository(options.model, options.revision, options.download_dir)
         config = self.repository.read_json("config.json")
-        self.family = model_for(config)
+        self.family = self._family(config)
         self.params = self.family.params()
         dimensions = self.family.dimensions
         self.sharding = Sharding(dimensions, options.num_shards)
         dtype = _choose_dtype(options.dtype, config, device)
-        self.limits = self._limits()
+        self.limits = self._limits(ITEM_BYTES[dtype])
         rotary = self.family.rotary(self.limits.max_model_len)
         self.rotary = None if rotary is None else rotary.to(device.torch)
 
@@ -69,22 +71,37 @@ class LoadedModel:
             dtype=dtype,
             device=device.torch.type,
             num_shards=self.sharding.num_shards,
-            max_model_len=self.limits.max_model_len,
+            max_model_len=self.limits.max_model_len - self.limits.memory_rows,
             vocab_size=dimensions.vocab,
             block_size=BLOCK_SIZE,
             eos_token_ids=self.limits.eos_token_ids,
             kv_blocks_by_width=_blocks_by_width(footprint, weight_bytes),
             weight_bytes=weight_bytes,
+            memory_rows=self.limits.memory_rows,
         )
-        self.store = ShardStore(device, footprint, dimensions, getattr(torch, dtype))
+        self.store = ShardStore(
+            device, footprint, dimensions, getattr(torch, dtype), self.limits.swap_blocks
+        )
 
     @property
     def settings(self) -> str:
         """What the members of a group must share, beside the model, to run the same steps."""
         return f"{__version__} on {self.info.device}, {self.limits}, {self.options.enforce_eager=}"
 
-    def _limits(self) -> SchedulerConfig:
-        options, context = self.options, self.family.dimensions.context
+    def _family(self, config: dict[str, Any]) -> Model:
+        family = model_for(config)
+        if not (self.options.use_mac and has_memory(config)):
+            return family
+        if self.options.load_format == "dummy":
+            raise InvalidArgumentError(
+                "the memory of a memory-as-context model is sized by its checkpoint: with "
+                "load_format dummy, set use_mac to false"
+            )
+        return MemoryAsContext(family.config, Checkpoint(self.repository).shape_of)
+
+    def _limits(self, item_bytes: int) -> SchedulerConfig:
+        options, size, memory_rows = self.options, self.family.dimensions, self.family.memory_rows
+        context = size.context - memory_rows
         if (options.max_model_len or 0) > context:
             raise InvalidArgumentError(
                 f"max_model_len is {options.max_model_len}, but the model's context is {context}: "
@@ -92,19 +109,28 @@ class LoadedModel:
             )
         generation = self.repository.read_json("generation_config.json", required=False)
         listed = (self.family.config.get("eos_token_id"), generation.get("eos_token_id"))
-        ends = {token for ids in listed for token in (ids if isinstance(ids, list) else [ids])}
+        named = (token for ids in listed for token in (ids if isinstance(ids, list) else [ids]))
+        ends = {token for token in named if isinstance(token, int) and 0 <= token < size.vocab}
         tokens = options.max_num_batched_tokens or self.device.max_num_batched_tokens
         return SchedulerConfig(
             block_size=BLOCK_SIZE,
             max_num_seqs=min(tokens, options.max_num_seqs or self.device.max_num_seqs),
             max_num_batched_tokens=tokens,
-            max_model_len=options.max_model_len or context,
-            eos_token_ids=tuple(sorted(ends.intersection(range(self.family.dimensions.vocab)))),
+            max_model_len=memory_rows + (options.max_model_len or context),
+            memory_rows=memory_rows,
+            eos_token_ids=tuple(sorted(ends)),
             enable_prefix_caching=options.enable_prefix_caching,
+            swap_blocks=swap_blocks(options, size, item_bytes),
         )
 
     def _identify(self, config: dict[str, Any], dtype: str) -> str:
-        facts = [config, self._fingerprint, dtype, self.sharding.num_shards]
+        facts = [
+            config,
+            self._fingerprint,
+            dtype,
+            self.sharding.num_shards,
+            self.family.memory_rows,
+        ]
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
     def check_shards(self, shards: Collection[int]) -> None:
@@ -121,6 +147,8 @@ class LoadedModel:
                 "two revisions cannot be mixed: restore them, or load the model anew"
             )
         checkpoint = Checkpoint(self.repository)
+        if not self.options.use_mac:
+            checkpoint.discard(MODULE)
         checkpoint.check(self.params, self.sharding)
         return checkpoint
 

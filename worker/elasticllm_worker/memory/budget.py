@@ -6,6 +6,7 @@ from elasticllm.core.scheduler import SchedulerConfig
 from elasticllm.core.sizes import format_size, parse_size
 from elasticllm_worker.device import Device
 from elasticllm_worker.host import memory_limit
+from elasticllm_worker.memory.footprint import head_block_bytes
 from elasticllm_worker.models.sharding import Dimensions
 
 CPU_CACHE_BYTES = 4 << 30  # beside the whole model's weights, if the machine has that much
@@ -36,6 +37,16 @@ def choose_budget(
         )
     # The rest of the GPU is for the CUDA context, and two epochs' communicators and graphs.
     return max(0, share - _step_bytes(dimensions, limits, item_bytes))
+
+
+def swap_blocks(options: EngineOptions, dimensions: Dimensions, item_bytes: int) -> int:
+    size = int(options.swap_space * 2**30)
+    if size > memory_limit() * CPU_SHARE:
+        raise DoesNotFitError(
+            f"swap_space is {format_size(size)}, but the host has {format_size(memory_limit())} in "
+            "all: lower it"
+        )
+    return size // (dimensions.kv_heads * head_block_bytes(dimensions, item_bytes))
 
 
 def _step_bytes(size: Dimensions, limits: SchedulerConfig, item_bytes: int) -> int:

@@ -9,6 +9,7 @@ import torch
 from cuda.bindings import driver
 
 from elasticllm.core.errors import DoesNotFitError, ElasticLLMError
+from elasticllm.core.sizes import format_size
 
 _HANDLE_BYTES = 64
 
@@ -43,6 +44,19 @@ def page_size(gpu: int) -> int:
     _checked(driver.cuCtxSetCurrent(_context(gpu)))
     least = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
     return int(_checked(driver.cuMemGetAllocationGranularity(_properties(gpu), least)))
+
+
+def pin(gpu: int, address: int, size: int) -> None:
+    _checked(driver.cuCtxSetCurrent(_context(gpu)))
+    (status,) = reply = driver.cuMemHostRegister(address, size, 0)
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise DoesNotFitError(f"the OS would not pin {format_size(size)} more of host memory")
+    _checked(reply)
+
+
+def unpin(gpu: int, address: int) -> None:
+    _checked(driver.cuCtxSetCurrent(_context(gpu)))
+    _checked(driver.cuMemHostUnregister(address))
 
 
 def _bytes_at(address: int, size: int) -> torch.Tensor:

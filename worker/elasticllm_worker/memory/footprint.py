@@ -19,6 +19,10 @@ def round_up(size: int, step: int) -> int:
     return -(-size // step) * step
 
 
+def head_block_bytes(dimensions: Dimensions, item_bytes: int) -> int:
+    return dimensions.layers * 2 * BLOCK_SIZE * dimensions.head_dim * item_bytes
+
+
 class Span(NamedTuple):
     """Pages that are mapped and unmapped as one."""
 
@@ -47,7 +51,7 @@ class Footprint:
         for span, owners in self._segments.items():
             self._bytes_by_owners[owners] += span.size
 
-        self.block_bytes = dimensions.layers * 2 * BLOCK_SIZE * dimensions.head_dim * item_bytes
+        self.block_bytes = head_block_bytes(dimensions, item_bytes)
         share = max(1, budget // (PIECES_PER_HEAD * dimensions.kv_heads))
         self._piece = max(page, 1 << share.bit_length() - 1)
         self._max_blocks = min(max_blocks or budget, (2**31 - 1) // BLOCK_SIZE)  # slots are int32

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from elasticllm.core.errors import ConflictError, DoesNotFitError
 from elasticllm.core.sizes import format_size
+from elasticllm.core.step import Ints
 from elasticllm_worker.device import Device
 from elasticllm_worker.kernels.interface import BLOCK_SIZE
 from elasticllm_worker.memory.footprint import Footprint, Span
+from elasticllm_worker.memory.swap import HostBlocks
 from elasticllm_worker.models.sharding import Axis, Dimensions, Param
 
 COPY_BYTES = 32 << 20  # the most that compaction holds outside the budget
@@ -22,7 +24,12 @@ class ShardStore:
     """Steps use the views freely, so callers drop only what no step can be using."""
 
     def __init__(
-        self, device: Device, footprint: Footprint, dimensions: Dimensions, dtype: torch.dtype
+        self,
+        device: Device,
+        footprint: Footprint,
+        dimensions: Dimensions,
+        dtype: torch.dtype,
+        swap_blocks: int,
     ) -> None:
         self.device, self.footprint, self.dtype = device, footprint, dtype
         self.sharding = footprint.sharding
@@ -40,6 +47,7 @@ class ShardStore:
             (footprint.head_bytes // dtype.itemsize, block.numel(), *block.stride()),
             footprint.kv_offset // dtype.itemsize,
         )
+        self.host_blocks = HostBlocks(device, swap_blocks, tuple(block.shape), dtype)
         self.slot_shape = (dimensions.layers, 2, dimensions.head_dim)
 
     # ---- Pages
@@ -77,6 +85,10 @@ class ShardStore:
         for span in sorted(wanted - self._spans):
             self._region.map(*span)
             self._spans.add(span)
+        self.host_blocks.hold(self._heads(self.mapped if self.kv_blocks else ()))
+
+    def _heads(self, shards: Collection[int]) -> set[int]:
+        return {head for shard in shards for head in self.sharding.heads(shard)}
 
     @contextmanager
     def filling(self, shards: Collection[int]) -> Iterator[None]:
@@ -122,17 +134,21 @@ class ShardStore:
 
     # ---- KV
 
-    def read_kv(self, head: int, blocks: Tensor, offsets: Tensor) -> Tensor:
-        """[slots, *slot_shape]"""
-        return self._cache[head][blocks, :, :, offsets]
+    def blocks(self, head: int, *, swapped: bool) -> Tensor:
+        """[block, layer, K|V, token, dim]"""
+        return self.host_blocks.by_head[head] if swapped else self._cache[head]
 
-    def write_kv(self, head: int, blocks: Tensor, offsets: Tensor, values: Tensor) -> None:
-        self._cache[head][blocks, :, :, offsets] = values
+    def swap(self, pairs: Ints, heads: range) -> None:
+        """On the engine thread, in order with the steps. `pairs` is as StepPlan.swaps."""
+        for head in heads if len(pairs) else ():
+            places = self.blocks(head, swapped=False), self.blocks(head, swapped=True)
+            for source, target in pairs.reshape(-1, 2).tolist():
+                places[target < 0][target].copy_(places[source < 0][source], non_blocking=True)
 
     def copy_blocks(self, sources: list[int], targets: list[int]) -> None:
         pairs = torch.tensor([sources, targets], dtype=torch.int64, device=self.device.torch)
         with self._lock:
-            for head in (head for shard in self.shards for head in self.sharding.heads(shard)):
+            for head in self._heads(self.shards):
                 for source, target in pairs.split(
                     max(1, COPY_BYTES // self.footprint.block_bytes), 1
                 ):

@@ -8,7 +8,7 @@ import numpy as np
 from elasticllm.core.errors import DoesNotFitError, ElasticLLMError
 from elasticllm.core.layout import Layout, Move, plan_moves
 from elasticllm.core.stats import GroupStats
-from elasticllm.core.step import Ints
+from elasticllm.core.step import Ints, slots_of
 from elasticllm.rpc.codec import encode
 from elasticllm_proto.v1 import peer_pb2 as peer_pb
 from elasticllm_proto.v1 import worker_pb2 as pb
@@ -102,7 +102,7 @@ class LiveReshape(Reshape):
         with self._leader.locked() as scheduler:
             self._leader.written_slots = []
             blocks = np.array(sorted(scheduler.written_blocks()), dtype=np.int32)
-        slots: Ints = np.add.outer(blocks * BLOCK_SIZE, range(BLOCK_SIZE), dtype=np.int32).ravel()
+        slots = slots_of(blocks, BLOCK_SIZE)
         # Each round copies what was written during the one before. Once prefill is held back, that
         # is a token a request for each step, and the rounds stop when they shrink no further.
         for _ in range(MAX_ROUNDS):

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from math import prod
 
 import numpy as np
 import torch
@@ -43,28 +42,25 @@ class Slots:
 
     info: TensorInfo
     shard: int
-    store: ShardStore
-    head: int
+    cache: Tensor  # the head's blocks, on the device or in swap space
     blocks: Tensor
     offsets: Tensor
-    kv_blocks: int  # that the slots reach into
+    kv_blocks: int  # that must stay mapped
 
     @property
     def unit(self) -> int:
-        return prod(self.store.slot_shape) * self.store.dtype.itemsize
+        return self.info.size // len(self.blocks)
 
-    def _places(self, offset: int, size: int) -> tuple[int, Tensor, Tensor]:
+    def _places(self, offset: int, size: int) -> tuple[Tensor, slice, slice, Tensor]:
         part = slice(offset // self.unit, (offset + size) // self.unit)
-        return self.head, self.blocks[part], self.offsets[part]
+        return self.blocks[part], slice(None), slice(None), self.offsets[part]
 
     def read(self, offset: int, size: int) -> Tensor:
-        return self.store.read_kv(*self._places(offset, size)).reshape(-1).view(torch.uint8)
+        return self.cache[self._places(offset, size)].reshape(-1).view(torch.uint8)
 
     def write(self, offset: int, values: Tensor) -> None:
-        typed = (
-            values.to(self.blocks.device).view(self.store.dtype).view(-1, *self.store.slot_shape)
-        )
-        self.store.write_kv(*self._places(offset, len(values)), typed)
+        typed = values.to(self.cache.device).view(self.cache.dtype).view(-1, *self.info.shape[1:])
+        self.cache[self._places(offset, len(values))] = typed
 
 
 Item = Weights | Slots
@@ -91,17 +87,23 @@ def _weights(model: LoadedModel, shards: Collection[int]) -> Iterator[Item]:
 
 
 def _slots(model: LoadedModel, shards: Collection[int], packed: bytes) -> Iterator[Item]:
-    store, end = model.store, model.store.kv_blocks * BLOCK_SIZE
-    slots = np.frombuffer(packed, dtype="<i4", count=len(packed) // 4)
-    if len(packed) % 4 or not len(slots) or slots.min() < 0 or slots.max() >= end:
-        raise InvalidArgumentError(f"kv_slots must be one or more int32 values below {end}")
-    places = np.array(np.divmod(slots, BLOCK_SIZE), dtype=np.int64)
-    blocks, offsets = torch.from_numpy(places).to(model.device.torch)
-    shape, reach = (len(slots), *store.slot_shape), int(places[0].max()) + 1
-    for shard in sorted(shards):
-        for head in model.sharding.heads(shard):
-            info = TensorInfo(f"shards.{shard}.kv.{head}", model.info.dtype, shape)
-            yield Slots(info, shard, store, head, blocks, offsets, reach)
+    store, slots = model.store, np.frombuffer(packed, dtype="<i4", count=len(packed) // 4)
+    start, end = -store.host_blocks.count * BLOCK_SIZE, store.kv_blocks * BLOCK_SIZE
+    if len(packed) % 4 or not len(slots) or not end or slots.min() < start or slots.max() >= end:
+        raise InvalidArgumentError(f"kv_slots must be int32 values from {start} to below {end}")
+    for kind, own in (("kv", slots[slots >= 0]), ("swap", slots[slots < 0])):
+        if not len(own):
+            continue
+        places = np.array(np.divmod(own, BLOCK_SIZE), dtype=np.int64)
+        blocks, offsets = torch.from_numpy(places).to(
+            "cpu" if kind == "swap" else store.device.torch
+        )
+        shape, reach = (len(own), *store.slot_shape), max(0, int(places[0].max())) + 1
+        for shard in sorted(shards):
+            for head in model.sharding.heads(shard):
+                info = TensorInfo(f"shards.{shard}.{kind}.{head}", model.info.dtype, shape)
+                cache = store.blocks(head, swapped=kind == "swap")
+                yield Slots(info, shard, cache, blocks, offsets, reach)
 
 
 def check_held(store: ShardStore, shards: Collection[int]) -> None:

@@ -2,10 +2,12 @@
 
 python -m benchmarks.reshape          # one GPU: the Llama-3-8B shape, 64 requests of 1,000 tokens
 python -m benchmarks.reshape --cpu    # SmolLM2-135M, 8 requests of 100 tokens
+python -m benchmarks.reshape --grpc   # one GPU, but the shards go as between hosts
 """
 
 import argparse
 import asyncio
+import os
 import random
 import time
 from bisect import bisect
@@ -13,6 +15,7 @@ from itertools import pairwise
 from math import inf, nan
 from statistics import mean, median
 
+from benchmarks.bare_grpc import bytes_per_second
 from benchmarks.shapes import write_shape
 from elasticllm import AsyncLLM, SamplingParams
 
@@ -52,7 +55,10 @@ class Load:
         await asyncio.wait(self._tasks)
 
 
-async def main(cpu: bool, round_trips: int) -> None:
+async def main(cpu: bool, grpc: bool, round_trips: int) -> None:
+    if grpc:
+        os.environ["ELASTICLLM_NO_CUDA_IPC"] = "1"
+        print(f"four bare gRPC streams: {bytes_per_second() / 1e9:.2f} GB/s")
     if cpu:
         model, count, length = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 100
         options = {"device": "cpu", "worker_memory": "1GiB"}
@@ -69,8 +75,6 @@ async def main(cpu: bool, round_trips: int) -> None:
         enable_prefix_caching=False,
         **options,
     ) as llm:
-        await llm.reshape(2)  # once it is back at 1, the spare is warm
-        await llm.reshape(1)
         pauses = []
         for _ in range(round_trips):
             load = Load(llm, count, length)  # anew, so that the requests keep about their length
@@ -88,7 +92,7 @@ async def measure(llm: AsyncLLM, load: Load, width: int) -> float:
     copying = load.steps_between(start + report.prepare_s, start + report.prepare_s + report.copy_s)
     print(
         f"to {width}: pause {1000 * report.pause_s:.1f} ms; prepare {report.prepare_s:.2f} s; "
-        f"copy to release {moving_s:.2f} s ({report.bytes_moved / moving_s / 1e9:.1f} GB/s); steps "
+        f"copy to release {moving_s:.2f} s ({report.bytes_moved / moving_s / 1e9:.2f} GB/s); steps "
         f"{1000 * before:.1f} ms before, {1000 * mean(copying or [nan]):.1f} in the copy, "
         f"{1000 * after:.1f} after, {1000 * max(load.steps_between(start, inf)):.1f} at worst",
         flush=True,
@@ -99,5 +103,6 @@ async def measure(llm: AsyncLLM, load: Load, width: int) -> float:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", action="store_true")
+    parser.add_argument("--grpc", action="store_true")
     parser.add_argument("--round-trips", type=int, default=10)
     asyncio.run(main(**vars(parser.parse_args())))

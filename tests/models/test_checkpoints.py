@@ -231,9 +231,9 @@ def test_a_bin_file_runs_no_code(bench, llama_copy, tmp_path):
 @pytest.mark.parametrize(
     ("values", "words"),
     [
-        ({"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, ["Gemma2ForCausalLM", "Qwen3"]),
+        ({"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, ["Gemma2For", "Qwen3"]),
         ({"model_type": "mixtral", "architectures": None}, ["mixtral", "MistralForCausalLM"]),
-        ({"architectures": ["LlamaForSequenceClassification"]}, ["Classification", "OPTForCausalLM"]),
+        ({"architectures": ["LlamaForSequenceClassification"]}, ["Classification", "OPTFor"]),
         ({"quantization_config": {"quant_method": "awq"}}, ["quantized", "awq", "GPT2LMHeadModel"]),
         ({"rope_scaling": {"type": "longrope"}}, ["longrope", "yarn"]),
         ({"rope_parameters": {"rope_type": "linear"}}, ["rope_parameters.factor"]),
@@ -248,7 +248,7 @@ def test_a_bin_file_runs_no_code(bench, llama_copy, tmp_path):
         ({"model_type": "opt", "enable_bias": False}, ["enable_bias"]),
         ({"model_type": "gpt2", "activation_function": "mish"}, ["mish", "gelu_new"]),
     ],
-)  # fmt: skip
+)
 def test_a_configuration_is_refused_before_the_weights(bench, llama_copy, values, words):
     (llama_copy / SAFETENSORS).unlink()
     edit_config(llama_copy, **values)

@@ -64,14 +64,13 @@ def edit_config(folder, *, without=(), **values):
     path.write_text(json.dumps(kept | values))
 
 
-def assert_matches(bench, reference, prompts=None, logits_of=reference_logits, tokens=6):
+def assert_matches(bench, reference, prompts=None):
     """Greedy tokens, and the logprob of every token: a small error rarely changes a choice."""
     prompts = prompts or [[7], *random_prompts(0, 2, 30, 70)]
-    params = [
-        greedy(tokens, logprobs=0, prompt_logprobs=n % 2 or None) for n in range(len(prompts))
-    ]
+    params = [greedy(6, logprobs=0, prompt_logprobs=n % 2 or None) for n in range(len(prompts))]
     for output in bench.begin(prompts, params).result():
-        assert_output(output, logits_of(reference, output.request.prompt_token_ids + output.tokens))
+        tokens = output.request.prompt_token_ids + output.tokens
+        assert_output(output, reference_logits(reference, tokens))
 
 
 def assert_output(output, logits):

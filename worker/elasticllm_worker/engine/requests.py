@@ -31,9 +31,10 @@ class Requests:
         """Take the layout's cache, or a new max_width. What can no longer fit gets its error."""
         group = GroupStats(kv_blocks_total=kv_blocks, max_width=self.max_width)
         self._cache_tokens = self._info.cache_tokens(group)
-        self._scheduler.max_length = min(self._info.max_model_len, self._cache_tokens)
+        memory_rows = self._info.memory_rows
+        self._scheduler.max_length = memory_rows + min(self._info.max_model_len, self._cache_tokens)
         for sequence in list(self._scheduler.sequences.values()):
-            if sequence.full_length > self._cache_tokens:
+            if sequence.full_length > memory_rows + self._cache_tokens:
                 try:
                     self._check(sequence.request())
                 except InvalidArgumentError as error:
@@ -42,7 +43,7 @@ class Requests:
                     self.drop(sequence.request_id)
 
     def add(self, stream: Stream, request: Request, now: float) -> None:
-        sequence = Sequence(request, now)
+        sequence = Sequence(request, now, self._info.memory_rows)
         known = self._scheduler.sequences.get(request.request_id)
         if known and (known.tokens, known.params) == (sequence.tokens, sequence.params):
             known.detached = False

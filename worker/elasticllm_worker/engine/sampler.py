@@ -33,7 +33,7 @@ class Samples:
             count = _logprobs_wanted(rows[number])
             messages[number] = Logprobs(
                 request_id=rows[number].sequence.request_id,
-                index=rows[number].position,
+                index=rows[number].position - rows[number].sequence.memory_rows,
                 logprob=logprob,
                 rank=rank,
                 top_token_ids=top_ids[:count],
@@ -119,7 +119,8 @@ class Sampler:
         """For each earlier token of those rows: its row, and its place in the flat logits."""
         histories = []
         for sequence, position, last_token in (rows[number] for number in numbers):
-            history = sequence.tokens[0 if with_prompt else sequence.prompt_len : position]
+            first = sequence.memory_rows if with_prompt else sequence.prompt_len
+            history = sequence.tokens[first:position]
             if last_token < 0:
                 history.append(last_token)
             histories.append(history)

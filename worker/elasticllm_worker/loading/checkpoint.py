@@ -43,6 +43,13 @@ class Checkpoint:
                 if not _STALE.search(_bare(key)):
                     self._tensors[_bare(key)] = _Stored(file, key)
 
+    def shape_of(self, key: str) -> tuple[int, ...] | None:
+        stored = self._tensors.get(_bare(key))
+        return stored.file.headers[stored.key].shape if stored else None
+
+    def discard(self, module: str) -> None:
+        self._tensors = {key: it for key, it in self._tensors.items() if not key.startswith(module)}
+
     def _copies(self, source: Source) -> list[_Stored]:
         keys = (_bare(key) for key in (source.key, source.twin) if key)
         return [self._tensors[key] for key in keys if key in self._tensors]

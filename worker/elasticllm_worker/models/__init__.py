@@ -7,6 +7,7 @@ from elasticllm_worker.models.config import Config
 from elasticllm_worker.models.gpt2 import Gpt2
 from elasticllm_worker.models.layers import Model
 from elasticllm_worker.models.llama import Llama
+from elasticllm_worker.models.memory_as_context import has_memory
 from elasticllm_worker.models.mistral import Mistral
 from elasticllm_worker.models.opt import Opt
 from elasticllm_worker.models.qwen2 import Qwen2
@@ -38,6 +39,7 @@ def _check_supported(values: dict[str, Any]) -> None:
     # Trainers put a prefix on the name, and early Llamas have other capitals.
     known = tuple(name.lower() for kind in FAMILIES.values() for name in kind.ARCHITECTURES)
     causal = not names or any(name.lower().endswith(known) for name in names)
+    causal |= has_memory(values)  # its class is the trainer's own
     if str(model_type) not in FAMILIES or not causal:
         raise InvalidArgumentError(
             f"{', '.join(names) or 'this model'} (model_type {model_type!r}) is not supported; "

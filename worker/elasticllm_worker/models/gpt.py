@@ -23,6 +23,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Gpt(ABC):
+    memory_rows = 0
+
     def __init__(
         self, config: Config, dimensions: Dimensions, *, eps: float, norm_first: bool
     ) -> None:

@@ -1,6 +1,6 @@
 """Shard-aware layers: what a model's forward pass is written in. All collectives are here."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,6 +11,8 @@ from elasticllm_worker.collectives import Communicator
 from elasticllm_worker.kernels.interface import Batch, Kernels
 from elasticllm_worker.models.config import Config
 from elasticllm_worker.models.sharding import Dimensions, Param
+
+MEAN_TOKENS = 4096  # embedded at a time, which bounds the memory that a long prompt takes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,17 @@ class Layers:
     def embed(self, name: str, token_ids: Tensor) -> Tensor:
         partial = self.kernels.embed(token_ids, self.weights[name], self.first_token)
         return self.communicator.all_reduce(partial)
+
+    def mean_embeddings(self, name: str, prompts: Iterable[Tensor]) -> Tensor:
+        """One float32 row for each prompt."""
+        table, means = self.weights[name], []
+        for prompt in prompts:
+            parts = (
+                self.kernels.embed(p, table, self.first_token) for p in prompt.split(MEAN_TOKENS)
+            )
+            sums = torch.stack([part.sum(0, dtype=torch.float32) for part in parts])
+            means.append(sums.sum(0) / len(prompt))
+        return self.communicator.all_reduce(torch.stack(means))
 
     def add_positions(self, name: str, x: Tensor, batch: Batch, first: int = 0) -> Tensor:
         return x.add_(self.weights[name][first:].index_select(0, batch.positions))
@@ -90,6 +103,7 @@ class Model(Protocol):
     config: Config
     dimensions: Dimensions
     head: str  # the Param that gives the logits
+    memory_rows: int  # positions that it fills itself, before each prompt
 
     def params(self) -> list[Param]: ...
 

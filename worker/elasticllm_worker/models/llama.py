@@ -24,6 +24,7 @@ class Llama:
         "rms_norm_eps": 1e-6,
         "eos_token_id": 2,
     }
+    memory_rows = 0
 
     def __init__(self, config: Config) -> None:
         config.require("hidden_act", "silu")

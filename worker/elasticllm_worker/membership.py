@@ -74,7 +74,8 @@ class Membership:
                 epoch.follow()
         except Exception as error:
             if not epoch.failure:
-                logger.debug("the step failed", exc_info=True)
+                if not isinstance(error, UnavailableError):
+                    logger.exception("a step failed")
                 epoch.fail(f"a step failed: {type(error).__name__}: {error}")
         try:
             self.model.device.wait()

@@ -46,7 +46,10 @@ class GlooCommunicator(Communicator):
         if group is None:
             raise UnavailableError("the communicator was aborted")
         options.timeout = STEP_TIMEOUT
-        getattr(group, name)(*tensors, options).wait()
+        try:
+            getattr(group, name)(*tensors, options).wait()
+        except RuntimeError as error:
+            raise UnavailableError(f"a member was lost: {error}") from None
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         self._run("allreduce", [tensor], options=dist.AllreduceOptions())

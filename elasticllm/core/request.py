@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from elasticllm.core.checks import check_bool, check_int, check_number, refuse
 from elasticllm.core.errors import InvalidArgumentError
+from elasticllm.core.structured import FIELD, StructuredOutputsParams
 
 MAX_N = 128
 MAX_STOP_STRINGS = 64
@@ -36,6 +37,7 @@ class SamplingParams:
     detokenize: bool = True
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         self.check()
@@ -68,6 +70,19 @@ class SamplingParams:
             check_bool(name, getattr(self, name))
         self._check_lengths()
         self._check_lists()
+        if self.structured_outputs is not None:
+            self._check_structure()
+
+    def _check_structure(self) -> None:
+        if not isinstance(self.structured_outputs, StructuredOutputsParams):
+            refuse(FIELD, "an elasticllm.StructuredOutputsParams", self.structured_outputs)
+        for name in ("min_tokens", "ignore_eos"):
+            if getattr(self, name):
+                raise InvalidArgumentError(
+                    f"{name} cannot be used with output in JSON, which ends with its value: "
+                    "leave it out",
+                    param=name,
+                )
 
     def _check_lengths(self) -> None:
         check_int("min_tokens", self.min_tokens, 0)

@@ -10,11 +10,13 @@ from dataclasses import dataclass, replace
 from elasticllm.core.errors import ElasticLLMError, FailedPreconditionError, UnavailableError
 from elasticllm.core.request import Request
 from elasticllm.core.scheduler import Scheduler, SchedulerState, Step
+from elasticllm.core.sequence import Sequence
 from elasticllm.core.stats import GroupStats, ReshapeReport
 from elasticllm.core.step import Ints
 from elasticllm.rpc.codec import decode
 from elasticllm_proto.v1 import worker_pb2 as pb
 from elasticllm_worker.engine.epoch import Epoch
+from elasticllm_worker.engine.grammars import Grammars
 from elasticllm_worker.engine.requests import REATTACH_S, Requests
 from elasticllm_worker.engine.sampler import Sampler, Samples
 from elasticllm_worker.engine.streams import Stream, send_step
@@ -41,6 +43,7 @@ class Leader:
         self._kv_blocks = kv_blocks
         self._requests.set_capacity(kv_blocks)
         self._sampler = Sampler(model)
+        self._grammars = Grammars(model, self._release)
         self.reshapes = deque(state.reshapes, REPORTS_KEPT)
         self.written_slots: list[Ints] | None = None  # of retired steps, while KV is being copied
         self._open: set[Stream] = set()
@@ -56,7 +59,8 @@ class Leader:
         flying: tuple[Step, Samples] | None = None
         while not epoch.ended:
             step = self._next_step(epoch, wait=flying is None)
-            previous, flying = flying, (step, self._launch(epoch, step)) if step else None
+            previous = flying
+            flying = (step, self._launch(epoch, step, previous and previous[1])) if step else None
             if previous:
                 self._retire(epoch, *previous)
             if flying and flying[1].ready is None:  # a CPU has nothing to run ahead of
@@ -76,10 +80,14 @@ class Leader:
                 self._changed.wait(REATTACH_S if self._requests.reattach_by else None)
             return None
 
-    def _launch(self, epoch: Epoch, step: Step) -> Samples:
+    def _launch(self, epoch: Epoch, step: Step, previous: Samples | None) -> Samples:
         epoch.send(step.plan)
         logits = epoch.runner.forward(step.plan)
-        tokens, samples = self._sampler.sample(logits, step.rows, epoch.runner.sampled)
+        masks, failures = self._grammars.masks(step.rows, previous)
+        if not epoch.failure:  # or garbage is to blame, and the request will resume
+            for sequence, error in failures.items():
+                self._release(sequence, error)
+        tokens, samples = self._sampler.sample(logits, step.rows, epoch.runner.sampled, masks)
         epoch.runner.share_tokens(len(tokens), tokens)
         return samples
 
@@ -116,9 +124,20 @@ class Leader:
                 now = time.monotonic()
                 for request in requests:
                     self._requests.add(stream, request, now)
+                    if request.request_id in stream.request_ids:  # it was not refused
+                        self._grammars.hold(self._scheduler.sequences[request.request_id])
                 for request_id in stream.request_ids.intersection(message.abort):
                     self._requests.drop(request_id)
                 self._changed.notify_all()
+
+    def _release(self, sequence: Sequence, error: ElasticLLMError | None) -> None:
+        """Let a request run now that its grammar is ready, or end it with the grammar's error."""
+        with self._changed:
+            sequence.detached = False
+            if error and not sequence.ended:
+                self._requests.streams[sequence.request_id].refuse(sequence.request_id, error)
+                self._requests.drop(sequence.request_id)
+            self._changed.notify_all()
 
     def receive_last(self, stream: Stream) -> None:
         """The caller will add no more, so the call ends with its last request."""
@@ -138,6 +157,7 @@ class Leader:
     def close(self, cause: str, moved_to: str | None = None) -> None:
         with self._changed:
             self._closed = self._closed or cause
+            self._grammars.close()
             while self._open:
                 stream = self._open.pop()
                 if moved_to:

@@ -15,6 +15,8 @@ from elasticllm_worker.loading.model import LoadedModel
 
 GREEDY_BELOW = 1e-5  # a lower temperature would overflow the scores
 
+Masks = dict[int, bytes]  # by row: a bit for each token of the tokenizer, set if it is allowed
+
 
 @dataclass(frozen=True, kw_only=True)
 class Samples:
@@ -52,10 +54,14 @@ class Sampler:
         self._kernels, self._device = model.kernels, model.device
         self._vocab, self._eos = model.info.vocab_size, model.info.eos_token_ids
 
-    def sample(self, logits: Tensor, rows: list[Row], previous: Tensor) -> tuple[Tensor, Samples]:
+    def sample(
+        self, logits: Tensor, rows: list[Row], previous: Tensor, masks: Masks | None = None
+    ) -> tuple[Tensor, Samples]:
         """Return the tokens on the device too. `previous` is what the last step sampled."""
         scored = [number for number, row in enumerate(rows) if _logprobs_wanted(row) is not None]
         logprobs = logits[self._put(scored, np.int64)].float().log_softmax(-1) if scored else None
+        if masks:
+            self._mask(logits, masks)
         tokens = self._choose(self._bias(self._penalize(logits, rows, previous), rows), rows)
         scores = [] if logprobs is None else self._score(logprobs, scored, rows, tokens)
         return tokens, Samples(
@@ -67,6 +73,15 @@ class Sampler:
 
     def _put(self, values: Any, dtype: Any) -> Tensor:
         return self._device.upload(np.asarray(values, dtype=dtype))
+
+    def _mask(self, logits: Tensor, masks: Masks) -> None:
+        """A model may have more tokens than its tokenizer. Those are never allowed."""
+        size = -(-self._vocab // 8)
+        joined = bytearray().join(mask[:size].ljust(size, b"\0") for mask in masks.values())
+        packed = self._put(joined, np.uint8).view(len(masks), size, 1)
+        bits = (packed & self._put(1 << np.arange(8), np.uint8)).flatten(1)[:, : self._vocab]
+        numbers = self._put(list(masks), np.int64)
+        logits[numbers] = logits[numbers].masked_fill_(bits == 0, -np.inf)
 
     def _choose(self, logits: Tensor, rows: list[Row]) -> Tensor:
         params, vocab = [row.sequence.params for row in rows], self._vocab

@@ -1,0 +1,124 @@
+"""The program of a grammar process, and the only module that imports llguidance."""
+
+import json
+import os
+import resource
+import signal
+import sys
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from elasticllm.core.structured import StructuredOutputsParams
+from elasticllm.grammar.process import GrammarError
+
+CHECK_CPU_S = 2.0  # processor time, so that a busy machine gives the same verdict
+# A schema that passes on the small stack is safe on the large one.
+CHECK_STACK_BYTES, STACK_BYTES = 4 << 20, 64 << 20
+GRAMMARS_KEPT = 64
+WHITESPACE = r"[ \t\r\n]{1,40}"  # bounded, because a model that is at a loss writes it forever
+
+
+class Host:
+    def __init__(self) -> None:
+        self._tokenizer = LLTokenizer("byte")
+        self._matchers: dict[int, LLMatcher] = {}
+        self._compiled = lru_cache(GRAMMARS_KEPT)(self._compile)
+
+    def check(self, wanted: StructuredOutputsParams) -> None:
+        """The process dies of a schema that is too slow or too deep."""
+        threading.stack_size(CHECK_STACK_BYTES)
+        signal.setitimer(signal.ITIMER_PROF, CHECK_CPU_S)
+        try:
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(self._compile, wanted).result()
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+
+    def _compile(self, wanted: StructuredOutputsParams) -> LLMatcher:
+        try:
+            grammar = LLMatcher.grammar_from_json_schema(
+                wanted.schema,
+                overrides=(
+                    {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+                    if wanted.disable_any_whitespace
+                    else {"whitespace_pattern": WHITESPACE}
+                ),
+            )
+        except ValueError as error:
+            raise GrammarError(f"it cannot be read as a JSON object ({error})") from None
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        _advance(matcher, [])
+        return matcher
+
+    def load_tokenizer(self, path: Path, eos_token_ids: tuple[int, ...]) -> None:
+        try:
+            text = path.read_text("utf-8").lstrip()
+            definition = json.loads(text)
+            added = {token["id"] for token in definition["added_tokens"]}
+            ends = [t for t in eos_token_ids if t in added or t < len(definition["model"]["vocab"])]
+            if not ends:
+                raise ValueError("it has none of the model's end tokens")
+            self._tokenizer = LLTokenizer(text, eos_token=ends, slices=LLTokenizer.json_slices())
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise GrammarError(str(error)) from None
+
+    def open(self, key: int, wanted: StructuredOutputsParams, output: list[int]) -> None:
+        matcher = self._compiled(wanted).deep_copy()
+        _advance(matcher, output)
+        self._matchers[key] = matcher
+
+    def step(self, tokens: dict[int, list[int]], ended: list[int]) -> list[bytes | GrammarError]:
+        """Give matchers their new tokens, and return the mask or the failure of each."""
+        for key in ended:
+            self._matchers.pop(key, None)
+        return [self._step(key, new) for key, new in tokens.items()]
+
+    def _step(self, key: int, tokens: list[int]) -> bytes | GrammarError:
+        try:
+            return _advance(self._matchers[key], tokens)
+        except GrammarError as error:
+            return error
+
+
+def _advance(matcher: LLMatcher, tokens: list[int]) -> bytes:
+    """Return a bit for each token that may come next. After a whole value, only end tokens may."""
+    matcher.consume_tokens(tokens)
+    mask = matcher.compute_bitmask()
+    if matcher.is_error():
+        raise GrammarError(" ".join(matcher.get_error().split())[:300])
+    return mask
+
+
+def _serve(host: Host, connection: Connection) -> None:
+    try:
+        while True:
+            method, arguments = connection.recv()
+            try:
+                connection.send(getattr(host, method)(*arguments))
+            except GrammarError as error:
+                connection.send(error)
+    except (EOFError, ConnectionError):
+        os._exit(0)
+    except BaseException:  # a panic in Rust is no Exception
+        traceback.print_exc()
+        os._exit(1)
+
+
+def main() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    threading.stack_size(STACK_BYTES)
+    host = Host()
+    for descriptor in sys.argv[1:]:
+        threading.Thread(target=_serve, args=(host, Connection(int(descriptor)))).start()
+    threading.Event().wait()  # once the main thread has ended, no other may start
+
+
+if __name__ == "__main__":
+    main()

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, cast
 
 from elasticllm.core.layout import Layout
 from elasticllm.core.options import EngineOptions
+from elasticllm.core.overlay import Overlay
 from elasticllm.core.stats import ReshapeReport, WorkerStats
 from elasticllm.rpc.channel import bearer, open_async_channel, translated
 from elasticllm.rpc.codec import decode, encode
@@ -17,13 +18,17 @@ if TYPE_CHECKING:
 STATS_TIMEOUT_S = 5.0
 
 
+def _encoded(overlays: Sequence[Overlay]) -> list[pb.Overlay]:
+    return [encode(overlay, pb.Overlay) for overlay in overlays]
+
+
 class WorkerConnection:
     """Calls raise the errors of `elasticllm.core.errors`."""
 
-    def __init__(self, address: str, token: str) -> None:
+    def __init__(self, address: str, token: str, ca: bytes | None = None) -> None:
         self.address = address
         self.metadata = bearer(token)
-        self._channel = open_async_channel(address)
+        self._channel = open_async_channel(address, ca)
         self.stub = cast("WorkerAsyncStub", WorkerStub(self._channel))  # type: ignore[redundant-cast]
 
     async def close(self) -> None:
@@ -37,10 +42,17 @@ class WorkerConnection:
         return decode(reply, WorkerStats)
 
     async def load_model(
-        self, options: EngineOptions, shards: Sequence[int] = (), peers: Sequence[str] = ()
+        self,
+        options: EngineOptions,
+        shards: Sequence[int] = (),
+        peers: Sequence[str] = (),
+        overlays: Sequence[Overlay] = (),
     ) -> WorkerStats:
         request = pb.LoadModelRequest(
-            options=encode(options, pb.EngineOptions), shards=shards, peers=peers
+            options=encode(options, pb.EngineOptions),
+            shards=shards,
+            peers=peers,
+            overlays=_encoded(overlays),
         )
         with translated(self.address):
             return decode(await self.stub.LoadModel(request, metadata=self.metadata), WorkerStats)
@@ -49,6 +61,20 @@ class WorkerConnection:
         with translated(self.address):
             reply = await self.stub.Unload(pb.UnloadRequest(), metadata=self.metadata)
         return decode(reply, WorkerStats)
+
+    async def sleep(self, level: int) -> None:
+        with translated(self.address):
+            await self.stub.Sleep(pb.SleepRequest(level=level), metadata=self.metadata)
+
+    async def wake_up(self, overlays: Sequence[Overlay]) -> None:
+        request = pb.WakeUpRequest(overlays=_encoded(overlays))
+        with translated(self.address):
+            await self.stub.WakeUp(request, metadata=self.metadata)
+
+    async def check_weights(self, folder: str, overlays: Sequence[Overlay]) -> Overlay:
+        request = pb.CheckWeightsRequest(folder=folder, overlays=_encoded(overlays))
+        with translated(self.address):
+            return decode(await self.stub.CheckWeights(request, metadata=self.metadata), Overlay)
 
     async def reshape(
         self, target: Layout, *, expected_epoch: int, reason: str, allow_preemption: bool = False

@@ -3,12 +3,14 @@
 import logging
 import os
 import threading
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import torch
 
 from elasticllm.core.errors import UnavailableError
 from elasticllm.core.layout import Layout
+from elasticllm_proto.v1 import peer_pb2
 from elasticllm_worker.engine.epoch import Epoch
 from elasticllm_worker.engine.leader import Leader
 from elasticllm_worker.engine.warm_up import warm_up
@@ -59,6 +61,12 @@ class Membership:
         self.max_width = max_width
         if leader := self.leader:
             leader.set_max_width(max_width)
+
+    def tell_leader(self, shards: Collection[int], *, missing: bool) -> None:
+        epoch = self.epoch
+        if epoch and (serving := set(shards).intersection(epoch.shards)):
+            request = peer_pb2.SetMissingRequest(shards=serving, missing=missing)
+            epoch.peers.call(epoch.layout.leader.address, "SetMissing", request)
 
     def adopt(self, epoch: Epoch | None, leader: Leader | None) -> None:
         self.role = epoch, leader

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
@@ -18,6 +18,7 @@ from elasticllm.core.errors import (
     FailedPreconditionError,
 )
 from elasticllm.core.options import EngineOptions
+from elasticllm.core.overlay import Overlay
 from elasticllm.core.stats import Memory, WorkerStats
 from elasticllm.version import __version__
 from elasticllm_proto.v1 import peer_pb2 as peer_pb
@@ -29,6 +30,7 @@ from elasticllm_worker.membership import Membership
 from elasticllm_worker.memory.pages import trim_heap
 from elasticllm_worker.peers import Peers
 from elasticllm_worker.reshape.lease import Lease
+from elasticllm_worker.sleep.sleeper import Sleeper
 from elasticllm_worker.transfer.chunked import Receiver
 
 logger = logging.getLogger(__name__)
@@ -45,6 +47,7 @@ class Worker:
         self.last_polled = time.monotonic()
         self.lease: Lease | None = None
         self._membership: Membership | None = None
+        self._sleeper: Sleeper | None = None
         self._busy = threading.Lock()
         self._highest_epoch = 0
 
@@ -79,15 +82,24 @@ class Worker:
 
     # ---- Loading
 
-    def load(self, options: EngineOptions, shards: Collection[int], peers: Iterable[str]) -> None:
+    def load(
+        self,
+        options: EngineOptions,
+        shards: Collection[int],
+        peers: Iterable[str],
+        overlays: Sequence[Overlay],
+    ) -> None:
         with self.exclusive():
             if self._membership:
                 self._check_reload(options)
+                if self.model.use(overlays):
+                    self.model.store.hold(())
                 self._hold(shards, peers)
                 return
             model = LoadedModel(options, open_device(options.device, self._gpu))
             membership = Membership(model, self._busy)
             try:
+                model.use(overlays)
                 membership.warm_up()
                 self._membership = membership
                 self._hold(shards, peers)
@@ -99,6 +111,7 @@ class Worker:
             gc.freeze()  # a full collection over PyTorch's objects would stall a step
 
     def _check_reload(self, options: EngineOptions) -> None:
+        self.check_awake()
         loaded = self.model.options
         if options not in (loaded, replace(loaded, revision=self.model.info.revision or None)):
             raise FailedPreconditionError(
@@ -132,11 +145,32 @@ class Worker:
     def unload(self) -> None:
         with self.exclusive():
             membership, self._membership = self._membership, None
+            if self._sleeper:
+                self._sleeper.close()
+                self._sleeper = None
             if membership:
                 membership.close()
                 gc.unfreeze()
                 gc.collect()
                 membership.model.device.release_cached()
+
+    # ---- Sleep
+
+    def check_awake(self) -> None:
+        if self._sleeper:
+            raise FailedPreconditionError("this worker is asleep: wake it up first")
+
+    def sleep(self, level: int) -> None:
+        with self.exclusive():
+            self._sleeper = self._sleeper or Sleeper(self.membership)
+            self._sleeper.deepen(level)
+
+    def wake_up(self, overlays: Sequence[Overlay]) -> None:
+        with self.exclusive():
+            if not self._sleeper:
+                raise FailedPreconditionError("this worker is awake: call Sleep first")
+            self._sleeper.wake(overlays)
+            self._sleeper = None
 
     # ---- Reshapes
 
@@ -147,6 +181,7 @@ class Worker:
             )
         self._acquire()
         try:
+            self.check_awake()
             self.lease = Lease(request, self.membership, self._highest_epoch, self.token)
         except BaseException:
             self._release()

@@ -44,6 +44,21 @@ class WorkerStub:
                 request_serializer=elasticllm__proto_dot_v1_dot_worker__pb2.UnloadRequest.SerializeToString,
                 response_deserializer=elasticllm__proto_dot_v1_dot_worker__pb2.WorkerStats.FromString,
                 _registered_method=True)
+        self.Sleep = channel.unary_unary(
+                '/elasticllm.v1.Worker/Sleep',
+                request_serializer=elasticllm__proto_dot_v1_dot_worker__pb2.SleepRequest.SerializeToString,
+                response_deserializer=elasticllm__proto_dot_v1_dot_worker__pb2.WorkerStats.FromString,
+                _registered_method=True)
+        self.WakeUp = channel.unary_unary(
+                '/elasticllm.v1.Worker/WakeUp',
+                request_serializer=elasticllm__proto_dot_v1_dot_worker__pb2.WakeUpRequest.SerializeToString,
+                response_deserializer=elasticllm__proto_dot_v1_dot_worker__pb2.WorkerStats.FromString,
+                _registered_method=True)
+        self.CheckWeights = channel.unary_unary(
+                '/elasticllm.v1.Worker/CheckWeights',
+                request_serializer=elasticllm__proto_dot_v1_dot_worker__pb2.CheckWeightsRequest.SerializeToString,
+                response_deserializer=elasticllm__proto_dot_v1_dot_worker__pb2.Overlay.FromString,
+                _registered_method=True)
         self.ExportShards = channel.unary_stream(
                 '/elasticllm.v1.Worker/ExportShards',
                 request_serializer=elasticllm__proto_dot_v1_dot_worker__pb2.ExportShardsRequest.SerializeToString,
@@ -99,6 +114,30 @@ class WorkerServicer:
 
     def Unload(self, request, context):
         """Leaves the group, which ends it, and returns all model memory.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Sleep(self, request, context):
+        """Stops serving, and frees the device as far as the level says. Refused while the group has live
+        requests. The group's prefix cache is cleared, and it counts the shards as missing until WakeUp.
+        Meanwhile loads, shard calls and reshapes are refused. A deeper level may follow a lighter one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WakeUp(self, request, context):
+        """Takes the shards back, with the weights that the overlays give. To change those, put every member
+        of the group to sleep before waking any. A worker that fails to wake stays asleep.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CheckWeights(self, request, context):
+        """Checks the names, shapes and dtypes in a folder of new weights. It changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -176,6 +215,21 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Unload,
                     request_deserializer=elasticllm__proto_dot_v1_dot_worker__pb2.UnloadRequest.FromString,
                     response_serializer=elasticllm__proto_dot_v1_dot_worker__pb2.WorkerStats.SerializeToString,
+            ),
+            'Sleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=elasticllm__proto_dot_v1_dot_worker__pb2.SleepRequest.FromString,
+                    response_serializer=elasticllm__proto_dot_v1_dot_worker__pb2.WorkerStats.SerializeToString,
+            ),
+            'WakeUp': grpc.unary_unary_rpc_method_handler(
+                    servicer.WakeUp,
+                    request_deserializer=elasticllm__proto_dot_v1_dot_worker__pb2.WakeUpRequest.FromString,
+                    response_serializer=elasticllm__proto_dot_v1_dot_worker__pb2.WorkerStats.SerializeToString,
+            ),
+            'CheckWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckWeights,
+                    request_deserializer=elasticllm__proto_dot_v1_dot_worker__pb2.CheckWeightsRequest.FromString,
+                    response_serializer=elasticllm__proto_dot_v1_dot_worker__pb2.Overlay.SerializeToString,
             ),
             'ExportShards': grpc.unary_stream_rpc_method_handler(
                     servicer.ExportShards,
@@ -272,6 +326,87 @@ class Worker:
             '/elasticllm.v1.Worker/Unload',
             elasticllm__proto_dot_v1_dot_worker__pb2.UnloadRequest.SerializeToString,
             elasticllm__proto_dot_v1_dot_worker__pb2.WorkerStats.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elasticllm.v1.Worker/Sleep',
+            elasticllm__proto_dot_v1_dot_worker__pb2.SleepRequest.SerializeToString,
+            elasticllm__proto_dot_v1_dot_worker__pb2.WorkerStats.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WakeUp(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elasticllm.v1.Worker/WakeUp',
+            elasticllm__proto_dot_v1_dot_worker__pb2.WakeUpRequest.SerializeToString,
+            elasticllm__proto_dot_v1_dot_worker__pb2.WorkerStats.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elasticllm.v1.Worker/CheckWeights',
+            elasticllm__proto_dot_v1_dot_worker__pb2.CheckWeightsRequest.SerializeToString,
+            elasticllm__proto_dot_v1_dot_worker__pb2.Overlay.FromString,
             options,
             channel_credentials,
             insecure,

@@ -50,6 +50,17 @@ class WorkerStub:
     """
     Unload: _grpc.UnaryUnaryMultiCallable[_worker_pb2.UnloadRequest, _worker_pb2.WorkerStats]
     """Leaves the group, which ends it, and returns all model memory."""
+    Sleep: _grpc.UnaryUnaryMultiCallable[_worker_pb2.SleepRequest, _worker_pb2.WorkerStats]
+    """Stops serving, and frees the device as far as the level says. Refused while the group has live
+    requests. The group's prefix cache is cleared, and it counts the shards as missing until WakeUp.
+    Meanwhile loads, shard calls and reshapes are refused. A deeper level may follow a lighter one.
+    """
+    WakeUp: _grpc.UnaryUnaryMultiCallable[_worker_pb2.WakeUpRequest, _worker_pb2.WorkerStats]
+    """Takes the shards back, with the weights that the overlays give. To change those, put every member
+    of the group to sleep before waking any. A worker that fails to wake stays asleep.
+    """
+    CheckWeights: _grpc.UnaryUnaryMultiCallable[_worker_pb2.CheckWeightsRequest, _worker_pb2.Overlay]
+    """Checks the names, shapes and dtypes in a folder of new weights. It changes nothing."""
     ExportShards: _grpc.UnaryStreamMultiCallable[_worker_pb2.ExportShardsRequest, _worker_pb2.TensorChunk]
     """Streams a copy of some shards. The worker keeps them and goes on serving."""
     AppendShards: _grpc.StreamUnaryMultiCallable[_worker_pb2.AppendShardsRequest, _worker_pb2.AppendShardsResponse]
@@ -84,6 +95,17 @@ class WorkerAsyncStub(WorkerStub):
     """
     Unload: _aio.UnaryUnaryMultiCallable[_worker_pb2.UnloadRequest, _worker_pb2.WorkerStats]  # type: ignore[assignment]
     """Leaves the group, which ends it, and returns all model memory."""
+    Sleep: _aio.UnaryUnaryMultiCallable[_worker_pb2.SleepRequest, _worker_pb2.WorkerStats]  # type: ignore[assignment]
+    """Stops serving, and frees the device as far as the level says. Refused while the group has live
+    requests. The group's prefix cache is cleared, and it counts the shards as missing until WakeUp.
+    Meanwhile loads, shard calls and reshapes are refused. A deeper level may follow a lighter one.
+    """
+    WakeUp: _aio.UnaryUnaryMultiCallable[_worker_pb2.WakeUpRequest, _worker_pb2.WorkerStats]  # type: ignore[assignment]
+    """Takes the shards back, with the weights that the overlays give. To change those, put every member
+    of the group to sleep before waking any. A worker that fails to wake stays asleep.
+    """
+    CheckWeights: _aio.UnaryUnaryMultiCallable[_worker_pb2.CheckWeightsRequest, _worker_pb2.Overlay]  # type: ignore[assignment]
+    """Checks the names, shapes and dtypes in a folder of new weights. It changes nothing."""
     ExportShards: _aio.UnaryStreamMultiCallable[_worker_pb2.ExportShardsRequest, _worker_pb2.TensorChunk]  # type: ignore[assignment]
     """Streams a copy of some shards. The worker keeps them and goes on serving."""
     AppendShards: _aio.StreamUnaryMultiCallable[_worker_pb2.AppendShardsRequest, _worker_pb2.AppendShardsResponse]  # type: ignore[assignment]
@@ -127,6 +149,35 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.WorkerStats, _abc.Awaitable[_worker_pb2.WorkerStats]]:
         """Leaves the group, which ends it, and returns all model memory."""
+
+    @_abc_1.abstractmethod
+    def Sleep(
+        self,
+        request: _worker_pb2.SleepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.WorkerStats, _abc.Awaitable[_worker_pb2.WorkerStats]]:
+        """Stops serving, and frees the device as far as the level says. Refused while the group has live
+        requests. The group's prefix cache is cleared, and it counts the shards as missing until WakeUp.
+        Meanwhile loads, shard calls and reshapes are refused. A deeper level may follow a lighter one.
+        """
+
+    @_abc_1.abstractmethod
+    def WakeUp(
+        self,
+        request: _worker_pb2.WakeUpRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.WorkerStats, _abc.Awaitable[_worker_pb2.WorkerStats]]:
+        """Takes the shards back, with the weights that the overlays give. To change those, put every member
+        of the group to sleep before waking any. A worker that fails to wake stays asleep.
+        """
+
+    @_abc_1.abstractmethod
+    def CheckWeights(
+        self,
+        request: _worker_pb2.CheckWeightsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Overlay, _abc.Awaitable[_worker_pb2.Overlay]]:
+        """Checks the names, shapes and dtypes in a folder of new weights. It changes nothing."""
 
     @_abc_1.abstractmethod
     def ExportShards(

@@ -14,7 +14,7 @@ from torch import Tensor
 from elasticllm_worker.memory.footprint import round_up
 
 # PyTorch's records of graphs are not safe to change from two threads.
-_changing = threading.Lock()
+changing = threading.Lock()
 
 
 def graph_size(decodes: int, most: int) -> int:
@@ -24,7 +24,7 @@ def graph_size(decodes: int, most: int) -> int:
 
 def _capture(forward: Callable[[], Tensor], pool: "torch.cuda._POOL_HANDLE | None") -> "_Graph":
     graph = torch.cuda.CUDAGraph()
-    with _changing:
+    with changing:
         # Not torch.cuda.graph, which waits for the device and empties the allocator's cache.
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:
@@ -57,5 +57,5 @@ class Graphs:
 
     def close(self) -> None:
         while self._by_size:
-            with _changing:
+            with changing:
                 self._by_size.popitem()

@@ -2,15 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
 import torch
 
-from elasticllm.core.errors import DoesNotFitError, FailedPreconditionError, InvalidArgumentError
+from elasticllm.core.errors import DoesNotFitError, InvalidArgumentError
 from elasticllm.core.layout import split_evenly
 from elasticllm.core.options import DTYPE_ALIASES, EngineOptions
+from elasticllm.core.overlay import Overlay
 from elasticllm.core.scheduler import SchedulerConfig
 from elasticllm.core.sizes import format_size
 from elasticllm.core.stats import ModelInfo
@@ -19,14 +21,14 @@ from elasticllm.version import __version__
 from elasticllm_worker.device import Device
 from elasticllm_worker.kernels import BLOCK_SIZE, kernels_for
 from elasticllm_worker.loading.checkpoint import Checkpoint
-from elasticllm_worker.loading.dummy import read_dummy
+from elasticllm_worker.loading.origins import Origins
 from elasticllm_worker.loading.repository import Repository
 from elasticllm_worker.memory.budget import choose_budget, swap_blocks
 from elasticllm_worker.memory.footprint import Footprint
 from elasticllm_worker.memory.store import ShardStore
 from elasticllm_worker.models import model_for
 from elasticllm_worker.models.layers import Model
-from elasticllm_worker.models.memory_as_context import MODULE, MemoryAsContext, has_memory
+from elasticllm_worker.models.memory_as_context import MemoryAsContext, has_memory
 from elasticllm_worker.models.sharding import Sharding
 
 
@@ -62,10 +64,10 @@ class LoadedModel:
             ),
             max_blocks=options.num_gpu_blocks_override,
         )
-        dummy = options.load_format == "dummy"
-        self._fingerprint = "dummy" if dummy else self.repository.fingerprint()
+        self.origins = Origins(options, self.repository, self.params, self.sharding)
+        self._facts = [config, dtype, self.sharding.num_shards, self.family.memory_rows]
         self.info = ModelInfo(
-            model_id=self._identify(config, dtype),
+            model_id=self._identify(),
             name=options.model,
             revision=self.repository.revision,
             dtype=dtype,
@@ -123,14 +125,8 @@ class LoadedModel:
             swap_blocks=swap_blocks(options, size, item_bytes),
         )
 
-    def _identify(self, config: dict[str, Any], dtype: str) -> str:
-        facts = [
-            config,
-            self._fingerprint,
-            dtype,
-            self.sharding.num_shards,
-            self.family.memory_rows,
-        ]
+    def _identify(self) -> str:
+        facts = [*self._facts, self.origins.fingerprint]
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
     def check_shards(self, shards: Collection[int]) -> None:
@@ -140,24 +136,22 @@ class LoadedModel:
                 f"{list(shards)!s:.200}"
             )
 
-    def _open_checkpoint(self) -> Checkpoint:
-        if self.repository.fingerprint() != self._fingerprint:
-            raise FailedPreconditionError(
-                f"the weights in {self.options.model} have changed since the model was loaded, and "
-                "two revisions cannot be mixed: restore them, or load the model anew"
-            )
-        checkpoint = Checkpoint(self.repository)
-        if not self.options.use_mac:
-            checkpoint.discard(MODULE)
-        checkpoint.check(self.params, self.sharding)
-        return checkpoint
+    def use(self, overlays: Sequence[Overlay]) -> set[str]:
+        """Become the model with these updates. Return the keys that held shards must read anew."""
+        outdated = self.origins.use(overlays)
+        self.info = replace(self.info, model_id=self._identify())
+        return outdated
 
     def read_shards(self, shards: Collection[int]) -> None:
-        read = read_dummy if self.options.load_format == "dummy" else self._open_checkpoint().read
         lacks_common = not self.store.shards
         with self.store.filling(shards):
+            self.fill(shards, None, common=lacks_common)
+
+    def fill(self, shards: Collection[int], keys: Collection[str] | None, *, common: bool) -> None:
+        """Read these tensors, or all, into mapped shards. `common` ones are those not split."""
+        with self.origins.reading(keys) as read:
             for param in self.params:
-                for shard in sorted(shards)[: None if param.axis else int(lacks_common)]:
+                for shard in sorted(shards)[: None if param.axis else int(common)]:
                     run = range(shard, shard + 1)
                     read(param, self.sharding.units(param.axis, run), self.store.weight(param, run))
 

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, closing
 
 from elasticllm.core.errors import AlreadyExistsError, ConflictError, InvalidArgumentError
-from elasticllm_proto.v1 import peer_pb2 as peer_pb
 from elasticllm_proto.v1 import worker_pb2 as pb
 from elasticllm_worker.peers import Peers
 from elasticllm_worker.reshape.lease import Lease
@@ -41,7 +40,7 @@ def append(worker: Worker, requests: Iterator[pb.AppendShardsRequest]) -> int:
                     size = Receiver(model, shards).pull(peers, header.source)
             else:
                 size = Receiver(model, shards).take(_chunks(requests))
-        _tell_leader(worker, shards, missing=False)
+        worker.membership.tell_leader(shards, missing=False)
         return size
 
 
@@ -51,7 +50,7 @@ def delete(worker: Worker, request: pb.DeleteShardsRequest) -> None:
         store = worker.model.store
         check_held(store, request.shards)
         if not request.expect.reshape_id:
-            _tell_leader(worker, request.shards, missing=True)
+            worker.membership.tell_leader(request.shards, missing=True)
         store.hold(store.mapped.difference(request.shards))
 
 
@@ -67,6 +66,7 @@ def _permission(worker: Worker, expect: pb.Expect) -> AbstractContextManager[Lea
 
 
 def _check(worker: Worker, shards: Collection[int], expect: pb.Expect) -> None:
+    worker.check_awake()
     check_model(worker.model, expect.model_id)
     layout = worker.membership.layout
     epoch = layout.epoch if layout else 0
@@ -75,10 +75,3 @@ def _check(worker: Worker, shards: Collection[int], expect: pb.Expect) -> None:
     if not shards:
         raise InvalidArgumentError("name at least one shard")
     worker.model.check_shards(shards)
-
-
-def _tell_leader(worker: Worker, shards: Collection[int], *, missing: bool) -> None:
-    epoch = worker.membership.epoch
-    if epoch and (serving := set(shards).intersection(epoch.shards)):
-        request = peer_pb.SetMissingRequest(shards=serving, missing=missing)
-        epoch.peers.call(epoch.layout.leader.address, "SetMissing", request)

@@ -2,10 +2,11 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import grpc
 
+from elasticllm.core.checks import check_int
 from elasticllm.core.errors import (
     ConflictError,
     ElasticLLMError,
@@ -15,6 +16,7 @@ from elasticllm.core.errors import (
 )
 from elasticllm.core.layout import Layout
 from elasticllm.core.options import EngineOptions
+from elasticllm.core.overlay import Overlay
 from elasticllm.rpc.chunks import CHUNK_BYTES
 from elasticllm.rpc.codec import decode, encode
 from elasticllm_proto.v1 import worker_pb2 as pb
@@ -29,6 +31,10 @@ from elasticllm_worker.worker import Worker
 Context = grpc.ServicerContext
 
 
+def _overlays(messages: Iterable[pb.Overlay]) -> list[Overlay]:
+    return [decode(message, Overlay) for message in messages]
+
+
 class WorkerService(WorkerServicer):
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
@@ -41,12 +47,26 @@ class WorkerService(WorkerServicer):
         return self._stats()
 
     def LoadModel(self, request: pb.LoadModelRequest, context: Context) -> pb.WorkerStats:
-        self._worker.load(decode(request.options, EngineOptions), request.shards, request.peers)
+        options, overlays = decode(request.options, EngineOptions), _overlays(request.overlays)
+        self._worker.load(options, request.shards, request.peers, overlays)
         return self._stats()
 
     def Unload(self, request: pb.UnloadRequest, context: Context) -> pb.WorkerStats:
         self._worker.unload()
         return self._stats()
+
+    def Sleep(self, request: pb.SleepRequest, context: Context) -> pb.WorkerStats:
+        check_int("level", request.level, 0, 2)
+        self._worker.sleep(request.level)
+        return self._stats()
+
+    def WakeUp(self, request: pb.WakeUpRequest, context: Context) -> pb.WorkerStats:
+        self._worker.wake_up(_overlays(request.overlays))
+        return self._stats()
+
+    def CheckWeights(self, request: pb.CheckWeightsRequest, context: Context) -> pb.Overlay:
+        overlay = self._worker.model.origins.check(request.folder, _overlays(request.overlays))
+        return encode(overlay, pb.Overlay)
 
     def GetTokenizer(
         self, request: pb.GetTokenizerRequest, context: Context

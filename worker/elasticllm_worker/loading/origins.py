@@ -1,0 +1,152 @@
+"""Where each tensor comes from: the checkpoint, or a folder that was laid over it."""
+
+import hashlib
+import json
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from elasticllm.core.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
+from elasticllm.core.options import EngineOptions
+from elasticllm.core.overlay import Overlay, lay_over
+from elasticllm_worker.loading.checkpoint import Checkpoint
+from elasticllm_worker.loading.dummy import read_dummy
+from elasticllm_worker.loading.repository import Repository
+from elasticllm_worker.models.memory_as_context import MODULE
+from elasticllm_worker.models.sharding import Param, Sharding, Source
+
+Read = Callable[[Param, range, Tensor], None]  # as Checkpoint.read
+
+_DUMMY = "dummy"
+
+
+class Origins:
+    def __init__(
+        self,
+        options: EngineOptions,
+        repository: Repository,
+        params: list[Param],
+        sharding: Sharding,
+    ) -> None:
+        self._options, self._repository = options, repository
+        self._params, self._sharding = params, sharding
+        self._base = _DUMMY if options.load_format == "dummy" else repository.fingerprint()
+        self._by_key = self._resolve(())
+
+    @property
+    def fingerprint(self) -> str:
+        """Tells revisions apart."""
+        return json.dumps([it.stamp if it else self._base for it in self._by_key.values()])
+
+    def use(self, overlays: Sequence[Overlay]) -> set[str]:
+        """Read from these from now on. Return the keys whose values that may change."""
+        before, self._by_key = self._by_key, self._resolve(overlays)
+        return {
+            key
+            for key, now in self._by_key.items()
+            if (now and now.stamp) != ((then := before[key]) and then.stamp)
+        }
+
+    def _resolve(self, overlays: Sequence[Overlay]) -> dict[str, Overlay | None]:
+        laid = {key: overlay for overlay in overlays for key in overlay.keys}
+        by_key = {s.key: laid.get(s.key) for param in self._params for s in param.sources}
+        left = [key for key, overlay in by_key.items() if not overlay]
+        if overlays and left and self._base == _DUMMY:
+            raise InvalidArgumentError(
+                f"the new weights lack {left[0]} ({len(left)} tensors in all), which would stay "
+                "random: with load_format dummy, the first update must be the whole model"
+            )
+        if left and any(overlay.base != self._base for overlay in overlays):
+            raise _changed(self._options.model)
+        return by_key
+
+    def check(self, folder: str, earlier: Sequence[Overlay]) -> Overlay:
+        """Raise whatever a read of this folder, laid over the earlier ones, could raise."""
+        stamp = _stamp(folder)
+        checkpoint = self._open(Repository(folder, None, None))
+        parts = [part for param in self._params for part in _by_source(param)]
+        parts = [part for part in parts if _has(checkpoint, part.sources[0])]
+        checkpoint.check(parts, self._sharding)
+        if not parts:
+            raise InvalidArgumentError("the new weights have no tensor of this model")
+        for part in (part for part in parts if part.sources[0].twin):
+            for shard in self._sharding.all_shards:  # a read compares tied tensors
+                units = self._sharding.units(part.axis, range(shard, shard + 1))
+                nowhere = torch.empty(len(units), *part.unit_shape, device="meta")
+                checkpoint.read(part, units, nowhere)
+        keys = tuple(dict.fromkeys(part.sources[0].key for part in parts))
+        overlay = Overlay(folder=folder, stamp=stamp, base=self._base, keys=keys)
+        self._resolve(lay_over(earlier, overlay))
+        return overlay
+
+    @contextmanager
+    def reading(self, keys: Collection[str] | None) -> Iterator[Read]:
+        """Yield what fills the parts of a Param that have these keys, or all its parts."""
+        wanted = {key: it for key, it in self._by_key.items() if keys is None or key in keys}
+        overlays = {overlay for overlay in wanted.values() if overlay}
+        if None in wanted.values() and self._base == _DUMMY:
+            yield read_dummy  # no overlay leaves part of the model random
+            return
+        _check_unchanged(overlays)
+        opened = {it.folder: self._open(Repository(it.folder, None, None)) for it in overlays}
+        if None in wanted.values():
+            opened[""] = self._open_base()
+
+        def read(param: Param, units: range, into: Tensor) -> None:
+            places = into.split([source.rows for source in param.sources], dim=1)
+            for part, place in zip(_by_source(param), places, strict=True):
+                if (key := part.sources[0].key) in wanted:
+                    overlay = wanted[key]
+                    opened[overlay.folder if overlay else ""].read(part, units, place)
+
+        yield read
+        _check_unchanged(overlays)  # a trainer may have saved there meanwhile
+
+    def _open(self, repository: Repository) -> Checkpoint:
+        checkpoint = Checkpoint(repository)
+        if not self._options.use_mac:
+            checkpoint.discard(MODULE)
+        return checkpoint
+
+    def _open_base(self) -> Checkpoint:
+        if self._repository.fingerprint() != self._base:
+            raise _changed(self._options.model)
+        checkpoint = self._open(self._repository)
+        checkpoint.check(self._params, self._sharding)
+        return checkpoint
+
+
+def _by_source(param: Param) -> list[Param]:
+    return [replace(param, sources=(source,)) for source in param.sources]
+
+
+def _has(checkpoint: Checkpoint, source: Source) -> bool:
+    return any(checkpoint.shape_of(key) is not None for key in (source.key, source.twin) if key)
+
+
+def _stamp(folder: str) -> str:
+    """A fingerprint only samples the files, and so can miss a save that changed few tensors."""
+    if not Path(folder).is_dir():
+        raise NotFoundError(f"there is no folder {folder}")
+    repository = Repository(folder, None, None)
+    times = [path.stat().st_mtime_ns for path in repository.weight_files()]
+    return hashlib.sha256(f"{repository.fingerprint()} {times}".encode()).hexdigest()[:16]
+
+
+def _check_unchanged(overlays: Collection[Overlay]) -> None:
+    for overlay in overlays:
+        with suppress(NotFoundError):
+            if _stamp(overlay.folder) == overlay.stamp:
+                continue
+        raise _changed(overlay.folder)
+
+
+def _changed(where: str) -> FailedPreconditionError:
+    return FailedPreconditionError(
+        f"the weights in {where} have changed since they were loaded, and two revisions cannot be "
+        "mixed: restore them, or load all the weights anew"
+    )

@@ -1,0 +1,74 @@
+"""To its group, a sleeping worker's shards are missing: the leader lets no request in."""
+
+import threading
+from collections.abc import Sequence
+
+from elasticllm.core.errors import UnavailableError
+from elasticllm.core.overlay import Overlay
+from elasticllm_worker.membership import Membership
+from elasticllm_worker.sleep.host_copy import HostCopy
+from elasticllm_worker.transfer.items import items_of
+
+OFFLOAD, DISCARD = 1, 2  # the levels that free memory
+
+
+class Sleeper:
+    """One sleep. Its caller holds the worker's lock. A call that fails can be made again."""
+
+    def __init__(self, membership: Membership) -> None:
+        self._membership, self._model = membership, membership.model
+        self._shards = self._model.store.shards
+        self._level = 0
+        self._copy: HostCopy | None = None
+        self._outdated: set[str] = set()  # keys
+        self._tell_leader(missing=True)
+
+    def deepen(self, level: int) -> None:
+        if level <= self._level:
+            return
+        model = self._model
+        if level == OFFLOAD:
+            tensors = [it.read(0, it.info.size) for it in items_of(model, self._shards, None)]
+            self._copy = HostCopy(model.device, tensors)
+        else:
+            self.close()
+        self._level = level
+        model.store.hold((), 0)
+        model.device.release_cached()
+
+    def wake(self, overlays: Sequence[Overlay]) -> None:
+        self._outdated |= self._model.use(overlays)
+        if self._shards:
+            try:
+                self._fill()
+            except BaseException:
+                if self._level:
+                    self._model.store.hold((), 0)
+                raise
+        self._tell_leader(missing=False)
+        if self._copy:  # which takes longer than the copy back did
+            threading.Thread(target=self.close, name="unpin", daemon=True).start()
+
+    def _fill(self) -> None:
+        model, epoch = self._model, self._membership.epoch
+        model.store.hold(self._shards, epoch.kv_blocks if epoch else 0)
+        with model.store.filling(self._shards):
+            if self._copy:
+                self._copy.restore()
+            if self._level == DISCARD:
+                model.fill(self._shards, None, common=True)
+            elif self._outdated:
+                model.fill(self._shards, self._outdated, common=True)
+
+    def close(self) -> None:
+        copy, self._copy = self._copy, None
+        if copy:
+            copy.close()
+
+    def _tell_leader(self, *, missing: bool) -> None:
+        try:
+            self._membership.tell_leader(self._shards, missing=missing)
+        except UnavailableError as error:
+            if epoch := self._membership.epoch:
+                epoch.fail(f"the leader was lost: {error}")
+            self._membership.leave_if_ended()

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from elasticllm.core.errors import ElasticLLMError
 from elasticllm.core.request import SamplingParams
+from elasticllm.core.structured import StructuredOutputsParams
 from elasticllm.version import __version__
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ __all__ = [
     "ElasticLLMError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "__version__",
 ]
 

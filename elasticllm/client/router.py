@@ -13,7 +13,6 @@ from elasticllm.client.sample import Sample
 from elasticllm.core.errors import (
     ElasticLLMError,
     FailedPreconditionError,
-    InvalidArgumentError,
     UnavailableError,
 )
 
@@ -174,7 +173,7 @@ class Router:
                 sample.fail(error)  # a refusal that fresh stats did not cure
             elif sample.losses >= FATAL_LOSSES:
                 sample.fail(
-                    InvalidArgumentError(  # so that nobody retries it
+                    ElasticLLMError(
                         f"this request was given up: {FATAL_LOSSES} times in a row, its workers "
                         f"were lost before its next token ({error}). See the workers' logs"
                     )

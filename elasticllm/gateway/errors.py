@@ -43,6 +43,8 @@ def error_response(error: Exception) -> Response:
     headers = dict(getattr(error, "headers", None) or {})
     if status in (429, 503):
         headers["Retry-After"] = "1"
+    elif status == 502:  # the request may be what broke the worker. OpenAI's clients read this.
+        headers["X-Should-Retry"] = "false"
     # json.dumps escapes lone surrogates, which a message may quote.
     return Response(json.dumps(body), status, headers, "application/json")
 

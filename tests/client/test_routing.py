@@ -4,7 +4,12 @@ from dataclasses import replace
 import pytest
 
 from elasticllm import SamplingParams
-from elasticllm.core.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
+from elasticllm.core.errors import (
+    ElasticLLMError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    UnavailableError,
+)
 from elasticllm.core.stats import GroupStats, ReshapeReport
 from tests.support.mock_worker import MODEL, byte_tokenizer_files, repeated, until
 
@@ -136,7 +141,7 @@ async def test_a_request_that_keeps_killing_workers_fails_alone(fleet):
     _, before = await submit(client, [PROMPT] * 3)
     _, poisoned = await submit(client, [[200]])
     _, after = await submit(client, [PROMPT] * 3)
-    with pytest.raises(InvalidArgumentError, match="given up"):
+    with pytest.raises(ElasticLLMError, match="given up"):
         await poisoned
     assert await before == await after == [repeated(PROMPT, 30)] * 3
 

@@ -4,10 +4,11 @@ import logging
 import socket
 from dataclasses import replace
 
+import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.mock_worker import MODEL, until
+from tests.support.mock_worker import BOS, MODEL, until
 
 BODY = {"prompt": "private words", "max_tokens": 20, "temperature": 0}
 
@@ -80,6 +81,15 @@ async def test_without_a_group_a_request_gets_a_503_or_an_error_in_its_stream(
     assert done == "data: [DONE]"
     assert (await post(http)).status_code == 503
     assert (await http.get("/health")).status_code == 503
+
+
+async def test_a_request_that_kills_workers_is_not_sent_again_by_the_openai_client(api, worker):
+    worker.poison = BOS
+    with pytest.raises(openai.InternalServerError, match="given up"):
+        await api.with_options(max_retries=2).chat.completions.create(
+            model="mock", messages=[{"role": "user", "content": "hi"}]
+        )
+    assert len({request.request_id for request in worker.added}) == 1
 
 
 @pytest.mark.parametrize("hold_requests", [False, True])

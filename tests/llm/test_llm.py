@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 
@@ -133,3 +134,14 @@ def test_a_shard_leaves_and_comes_back(llm):
     worker.append_shards([0], tensors)
     assert worker.memory().weight_bytes == before
     assert tokens(llm.generate(PROMPTS, GREEDY)) == expected
+
+
+def test_a_leader_that_is_told_to_leave_hands_its_requests_over(llm, caplog):
+    params = SamplingParams(seed=1, max_tokens=100, ignore_eos=True)
+    expected = tokens(llm.generate(PROMPTS, params))
+    leader = psutil.Process(llm.status()["groups"][0]["workers"][0]["pid"])
+    leader.terminate()
+    while leader.is_running():
+        assert tokens(llm.generate(PROMPTS, params)) == expected
+    assert [(r["from"], r["to"]) for r in llm.status()["reshapes"]][-1] == ([1], [1])
+    assert "resuming" not in caplog.text

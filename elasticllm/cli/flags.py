@@ -49,11 +49,13 @@ def expand_options(command: Command) -> Command:
 
 def _flag(field: Field[Any], group: str) -> inspect.Parameter:
     text, choices = field.metadata["help"], field.metadata.get("choices")
+    short = field.name.removeprefix("use_")  # --no-mac, and not --no-use-mac
     required = field.default is MISSING
     info = (
         typer.Argument(help=text)
         if required
         else typer.Option(
+            *([f"--use-{short}/--no-{short}"] if short != field.name else []),
             help=f"{text} One of {', '.join(choices)}." if choices else text,
             envvar=field.metadata.get("envvar"),
             rich_help_panel=group.capitalize(),

@@ -55,7 +55,7 @@ def test_mistakes_fail_before_any_worker_starts():
         for arguments, cause in (
             (f"serve m --port {taken.getsockname()[1]}", "already in use.*--port"),
             ("serve m --min-tp 2 --max-tp 1", "--max-tp"),
-            ("serve m --worker-memory lots", "worker_memory"),
+            ("serve m --no-mac --worker-memory lots", "worker_memory"),
             ("serve m --devices a", "--devices"),
             ("serve m --port 0 --chat-template no-such-file", "--chat-template"),
             ("generate m --prompt a --top_p 2", "top_p"),

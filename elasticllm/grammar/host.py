@@ -89,10 +89,12 @@ class Host:
 
 def _advance(matcher: LLMatcher, tokens: list[int]) -> bytes:
     """Return a bit for each token that may come next. After a whole value, only end tokens may."""
-    matcher.consume_tokens(tokens)
+    for token in tokens:  # unlike consume_tokens, this takes the end token after a whole value
+        matcher.consume_token(token)
     mask = matcher.compute_bitmask()
     if matcher.is_error():
-        raise GrammarError(" ".join(matcher.get_error().split())[:300])
+        cause = matcher.get_error().replace("<non-verbose/>", "")
+        raise GrammarError(" ".join(cause.split())[:300])
     return mask
 
 

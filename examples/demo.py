@@ -22,8 +22,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Why is the sky blue? Answer in two sentences."
 # The weights take 513 of each worker's 640 MiB, which leaves one worker little room for cache.
 SERVE_FLAGS = "--device cpu --dtype float32 --worker-memory 640MiB --max-tp 3 --narrow-after 8"
-# (seconds, tokens in, tokens out): one request, then a burst of 4,500 tokens for a cache of 2,900.
-TRACE = [(0, 100, 30), *((4 + index / 2, 380, 70) for index in range(10))]
+# (seconds, tokens in, tokens out). One worker's cache holds 2,864 tokens. A fast machine could
+# finish the burst before a second worker is up, so the last prompt does not fit at all.
+TRACE = [(0, 100, 30), *((4 + index / 2, 340, 50) for index in range(8)), (16, 2900, 5)]
 
 BUILD = Path(__file__).resolve().parent.parent / "build" / "demo"
 LOG = BUILD / "serve.log"

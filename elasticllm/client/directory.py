@@ -12,6 +12,7 @@ from elasticllm.client.groups import Group
 from elasticllm.core.errors import ElasticLLMError, UnauthenticatedError
 from elasticllm.core.stats import ReshapeReport, WorkerStats
 from elasticllm.rpc.connection import WorkerConnection
+from elasticllm.rpc.tls import configured_ca
 
 AddressSource = Callable[[], Awaitable[Iterable[str]]]
 
@@ -38,7 +39,7 @@ class Directory:
         self.groups: list[Group] = []
         self.reshapes: list[ReshapeReport] = []  # it outlasts the groups; oldest first
         self._source = source
-        self._token = token
+        self._token, self._ca = token, configured_ca()  # a bad one must fail here, not in a task
         self._on_change = on_change
         self._listed: set[str] = set()
         self._introduced: set[str] = set()
@@ -132,7 +133,7 @@ class Directory:
         for address in self._contacts.keys() - wanted:
             self._spawn(self._contacts.pop(address).connection.close())
         for address in wanted - self._contacts.keys():
-            self._contacts[address] = _Contact(WorkerConnection(address, self._token))
+            self._contacts[address] = _Contact(WorkerConnection(address, self._token, self._ca))
         return list(self._contacts.values())
 
     async def _read(self, contact: _Contact) -> None:

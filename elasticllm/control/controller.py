@@ -20,6 +20,7 @@ from elasticllm.core.policy.observation import Observation
 from elasticllm.core.policy.reasons import Reason, as_error
 from elasticllm.core.spec import Group, Spec, Status
 from elasticllm.core.stats import ReshapeReport
+from elasticllm.rpc.tls import configured_ca
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ class Controller:
         fleet: Fleet,
         *,
         token: str,
+        ca: bytes | None = None,
         on_status: OnStatus | None = None,
         on_event: OnEvent | None = None,
         revision: str = "",
@@ -38,7 +40,7 @@ class Controller:
         """`revision` is what an earlier controller pinned, for when no worker is left."""
         self.status = Status()
         self._spec, self._fleet = spec, fleet
-        self._observer = Observer(token)
+        self._observer = Observer(token, ca or configured_ca())
         self._reporter = Reporter(on_status, on_event)
         self._actor = Actor(fleet, self._observer, self._reporter, self.wake)
         self._history = History(template=fleet.template, revision=revision)

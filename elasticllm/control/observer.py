@@ -16,9 +16,8 @@ TIMEOUT_S = 4.0
 
 
 class _Probe:
-    def __init__(self, name: str, address: str, token: str) -> None:
-        self.name = name
-        self.connection = WorkerConnection(address, token)
+    def __init__(self, name: str, connection: WorkerConnection) -> None:
+        self.name, self.connection = name, connection
         self.stats: WorkerStats | None = None
         self.has_answered = False
         self.call: asyncio.Task[None] | None = None
@@ -58,8 +57,8 @@ class _Probe:
 
 
 class Observer:
-    def __init__(self, token: str) -> None:
-        self._token = token
+    def __init__(self, token: str, ca: bytes | None) -> None:
+        self._token, self._ca = token, ca
         self._probes: dict[str, _Probe] = {}
         self._has_looked = False
 
@@ -73,7 +72,8 @@ class Observer:
             if names.get(address) != probe.name and address not in in_use:
                 await self._probes.pop(address).close()
         for address in names.keys() - self._probes.keys():
-            self._probes[address] = _Probe(names[address], address, self._token)
+            connection = WorkerConnection(address, self._token, self._ca)
+            self._probes[address] = _Probe(names[address], connection)
 
         probes = [self._probes[w.address] for w in listed if w.address and not w.ended]
         await self._ask(probes)

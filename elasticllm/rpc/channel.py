@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import grpc
 
 from elasticllm.core.errors import ElasticLLMError, UnavailableError, error_for
+from elasticllm.rpc.tls import SERVER_NAME, configured_ca
 
 TOKEN_VARIABLE = "ELASTICLLM_TOKEN"  # never a flag: arguments show in the process list
 WORKER_PORT = 50051
@@ -27,6 +28,7 @@ _CLIENT_OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),  # a connection of its own for each channel
 ]
+_TLS_OPTIONS = [*_CLIENT_OPTIONS, ("grpc.ssl_target_name_override", SERVER_NAME)]
 
 Metadata = tuple[tuple[str, str], ...]
 
@@ -44,10 +46,15 @@ def bearer(token: str) -> Metadata:
 
 
 def open_channel(address: str) -> grpc.Channel:
+    if ca := configured_ca():
+        return grpc.secure_channel(address, grpc.ssl_channel_credentials(ca), _TLS_OPTIONS)
     return grpc.insecure_channel(address, options=_CLIENT_OPTIONS)
 
 
-def open_async_channel(address: str) -> grpc.aio.Channel:
+def open_async_channel(address: str, ca: bytes | None = None) -> grpc.aio.Channel:
+    """`ca` is for a process whose deployments differ in it. Others take the configured one."""
+    if ca := ca or configured_ca():
+        return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(ca), _TLS_OPTIONS)
     return grpc.aio.insecure_channel(address, options=_CLIENT_OPTIONS)
 
 

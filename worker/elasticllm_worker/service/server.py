@@ -11,6 +11,7 @@ from grpc_reflection.v1alpha import reflection
 
 from elasticllm.core.errors import UnavailableError
 from elasticllm.rpc.channel import SHARED_OPTIONS, join_address
+from elasticllm.rpc.tls import server_credentials
 from elasticllm_proto.v1 import peer_pb2_grpc, worker_pb2, worker_pb2_grpc
 from elasticllm_worker.service.guard import Guard
 from elasticllm_worker.service.peer_service import PeerService
@@ -43,11 +44,12 @@ def start_server(worker: Worker, host: str, port: int) -> tuple[grpc.Server, str
     reflection.enable_server_reflection(
         [name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
+    address, tls = join_address(host, port), server_credentials()
     try:
-        port = server.add_insecure_port(join_address(host, port))
+        port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
     except RuntimeError:
         raise UnavailableError(
-            f"cannot listen on {join_address(host, port)}: choose another --host or --port"
+            f"cannot listen on {address}: choose another --host or --port"
         ) from None
     server.start()
     return server, join_address(host, port)

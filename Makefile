@@ -18,8 +18,12 @@ test: install
 	$(BIN)/python -m pytest
 
 # Runs in the caller's Python, because a GPU machine usually has its own build of PyTorch.
+# Most of the time goes into compiling, so tests run side by side, but for those that fill the GPU.
+test-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/worker:$(CURDIR)/proto:$(PYTHONPATH)
 test-gpu:
-	PYTHONPATH=$(CURDIR):$(CURDIR)/worker:$(CURDIR)/proto:$$PYTHONPATH $(PYTHON) -m pytest -m gpu tests/gpu $(ARGS)
+	$(PYTHON) -m pytest -m gpu -n auto tests/gpu/test_kernels.py $(ARGS)
+	$(PYTHON) -m pytest -m gpu -n 4 tests/gpu/test_engine.py tests/gpu/test_models.py $(ARGS)
+	$(PYTHON) -m pytest -m gpu tests/gpu/test_memory.py $(ARGS)
 
 test-cluster: install
 	hack/test-cluster.sh $(ARGS)

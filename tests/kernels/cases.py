@@ -73,7 +73,6 @@ def sampling_rows(
         min_p=column(min_p, torch.float32),
         seeds=column(seeds, torch.int64),
         positions=column(range(count) if positions is None else positions, torch.int32),
-        filtered=(top_k, top_p, min_p) != (None, 1.0, 0.0),
     )
 
 

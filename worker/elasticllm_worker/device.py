@@ -1,6 +1,7 @@
 """The differences between a CPU and a GPU that are not kernels: pages, memory, and waiting."""
 
 import mmap
+from functools import cache
 from typing import Any
 
 import psutil
@@ -20,6 +21,7 @@ class Device:
     name = "cpu"
     page_size = mmap.PAGESIZE
     max_num_seqs, max_num_batched_tokens = DEFAULT_MAX_NUM_SEQS["cpu"], 512
+    chunks_per_wait = 1  # of a transfer
 
     def reserve(self, size: int) -> Region:
         return HostRegion(size)
@@ -30,6 +32,13 @@ class Device:
 
     def adopt_engine_thread(self) -> None:
         """Call it on the thread that runs the steps."""
+
+    def adopt_transfer_thread(self) -> None:
+        """Call it on a thread that copies shards while steps run."""
+
+    def download(self, data: Tensor) -> bytes | memoryview:
+        """A copy of some bytes that outlasts their pages."""
+        return data.numpy().tobytes()
 
     def upload(self, values: NDArray[Any], into: Tensor | None = None) -> Tensor:
         """Without waiting for the device."""
@@ -58,6 +67,7 @@ class Device:
 
 class CudaDevice(Device):
     max_num_seqs, max_num_batched_tokens = DEFAULT_MAX_NUM_SEQS["cuda"], 8192
+    chunks_per_wait = 16  # a wait can last as long as the engine's step
 
     def __init__(self, gpu: int) -> None:
         from elasticllm_worker.memory import cuda_pages  # a CPU worker needs no CUDA package
@@ -66,6 +76,7 @@ class CudaDevice(Device):
         self.torch = torch.device("cuda", gpu)
         self.name = torch.cuda.get_device_name(gpu)
         self.page_size = cuda_pages.page_size(gpu)
+        self._steps, self._transfers = _streams(gpu)
 
     def reserve(self, size: int) -> Region:
         return self._pages.CudaRegion(self.torch.index, size)
@@ -75,11 +86,18 @@ class CudaDevice(Device):
 
     def adopt_engine_thread(self) -> None:
         torch.cuda.set_device(self.torch)
-        # Transfers stay on the default stream. Graphs cannot be captured there anyway.
-        torch.cuda.set_stream(torch.cuda.Stream(self.torch, priority=-1))
+        torch.cuda.set_stream(self._steps)
         # cuBLAS sets itself up for a thread at its first product, which must not be in a capture.
         square = torch.zeros(16, 16, device=self.torch)
         torch.addmm(square[0], square, square @ square)
+
+    def adopt_transfer_thread(self) -> None:
+        torch.cuda.set_stream(self._transfers)
+
+    def download(self, data: Tensor) -> bytes | memoryview:
+        pinned = data.to("cpu", non_blocking=True, copy=True)
+        self.wait()
+        return pinned.numpy().data
 
     def pin(self, memory: Tensor) -> None:
         self._pages.pin(self.torch.index, memory.data_ptr(), memory.nbytes)
@@ -95,6 +113,12 @@ class CudaDevice(Device):
 
     def release_cached(self) -> None:
         torch.cuda.empty_cache()
+
+
+@cache
+def _streams(gpu: int) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
+    """Two for the process's life: PyTorch hands its streams out in turn, and would repeat one."""
+    return torch.cuda.Stream(gpu), torch.cuda.Stream(gpu, priority=-1)
 
 
 def open_device(kind: str, gpu: int) -> Device:

@@ -89,15 +89,13 @@ class Sampler:
         if not any(temperatures):
             return self._kernels.greedy(logits)
         top_k = [p.top_k if 0 < p.top_k < vocab else vocab for p in params]
-        top_p, min_p = [p.top_p for p in params], [p.min_p for p in params]
         settings = SamplingRows(
             temperature=self._put(temperatures, np.float32),
             top_k=self._put(top_k, np.int32),
-            top_p=self._put(top_p, np.float32),
-            min_p=self._put(min_p, np.float32),
+            top_p=self._put([p.top_p for p in params], np.float32),
+            min_p=self._put([p.min_p for p in params], np.float32),
             seeds=self._put([p.seed or 0 for p in params], np.int64),
             positions=self._put([row.position for row in rows], np.int32),
-            filtered=min(top_k) < vocab or min(top_p) < 1 or max(min_p) > 0,
         )
         return self._kernels.sample(logits, settings)
 

@@ -15,7 +15,7 @@ from elasticllm_worker.engine.sampler import Sampler
 from elasticllm_worker.kernels import BLOCK_SIZE
 from elasticllm_worker.loading.model import LoadedModel
 
-_SETTINGS = (SamplingParams(temperature=0), SamplingParams(), SamplingParams(top_p=0.9))
+_SETTINGS = (SamplingParams(temperature=0), SamplingParams(top_p=0.9))
 
 
 def warm_up(model: LoadedModel) -> None:

@@ -46,7 +46,6 @@ class SamplingRows:
     min_p: Tensor  # float32
     seeds: Tensor  # int64
     positions: Tensor  # int32
-    filtered: bool  # whether any row has a top_k, top_p or min_p that can exclude a token
 
 
 class Kernels(Protocol):

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
 
 from elasticllm.core.errors import InvalidArgumentError
@@ -12,12 +13,12 @@ from elasticllm.rpc.chunks import CHUNK_BYTES, Arrivals
 from elasticllm_proto.v1 import worker_pb2 as pb
 from elasticllm_worker.loading.model import LoadedModel
 from elasticllm_worker.peers import Peers
-from elasticllm_worker.transfer.items import check_held, check_model, items_of, pieces
+from elasticllm_worker.transfer.items import Item, check_held, check_model, items_of, pieces
 
 STREAMS = 4
 MAX_PARTS = 256
 # Chunks are wrapped as tensors only to be read.
-warnings.filterwarnings("ignore", "The given buffer is not writable")
+warnings.filterwarnings("ignore", "The given NumPy array is not writable")
 
 
 def export_chunks(model: LoadedModel, request: pb.ExportShardsRequest) -> Iterator[pb.TensorChunk]:
@@ -30,10 +31,16 @@ def export_chunks(model: LoadedModel, request: pb.ExportShardsRequest) -> Iterat
         part = loads.index(min(loads))
         loads[part] += item.info.size
         if part == request.part:
-            for offset, size in pieces(item, CHUNK_BYTES):
-                with model.store.pinned(item.shard, item.kv_blocks):
-                    data = item.read(offset, size).cpu().numpy().tobytes()
-                yield item.info.chunk(offset, data, model.info.model_id)
+            yield from _chunks_of(model, item)
+
+
+def _chunks_of(model: LoadedModel, item: Item) -> Iterator[pb.TensorChunk]:
+    step = CHUNK_BYTES // item.unit * item.unit
+    for offset, size in pieces(item, step * model.device.chunks_per_wait):
+        with model.store.pinned(item.shard, item.kv_blocks):
+            data = model.device.download(item.read(offset, size))
+        for at in range(0, size, step):
+            yield item.info.chunk(offset + at, bytes(data[at : at + step]), model.info.model_id)
 
 
 class Receiver:
@@ -47,12 +54,16 @@ class Receiver:
         self._arrivals = Arrivals(item.info for item in self._items.values())
 
     def _write(self, chunks: Iterable[pb.TensorChunk]) -> None:
-        for chunk in chunks:
+        device = self._model.device
+        device.adopt_transfer_thread()
+        for count, chunk in enumerate(chunks, 1):
             check_model(self._model, chunk.model_id)
             if data := self._arrivals.accept(chunk):
-                values = torch.frombuffer(data, dtype=torch.uint8)
+                values = device.upload(np.frombuffer(data, dtype=np.uint8))
                 self._items[chunk.name].write(chunk.offset, values)
-        self._model.device.wait()
+            if count % device.chunks_per_wait == 0:
+                device.wait()
+        device.wait()
 
     def take(self, chunks: Iterable[pb.TensorChunk]) -> int:
         self._write(chunks)

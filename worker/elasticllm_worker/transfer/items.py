@@ -42,7 +42,7 @@ class Slots:
 
     info: TensorInfo
     shard: int
-    cache: Tensor  # the head's blocks, on the device or in swap space
+    cache: Tensor  # the head's blocks, on the device or in swap space, in any type
     blocks: Tensor
     offsets: Tensor
     kv_blocks: int  # that must stay mapped
@@ -59,8 +59,9 @@ class Slots:
         return self.cache[self._places(offset, size)].reshape(-1).view(torch.uint8)
 
     def write(self, offset: int, values: Tensor) -> None:
-        typed = values.to(self.cache.device).view(self.cache.dtype).view(-1, *self.info.shape[1:])
-        self.cache[self._places(offset, len(values))] = typed
+        typed = values.to(self.cache.device).view(self.cache.dtype)
+        _, layers, kinds, _, width = self.cache.shape
+        self.cache[self._places(offset, len(values))] = typed.view(-1, layers, kinds, width)
 
 
 Item = Weights | Slots
@@ -73,6 +74,8 @@ def pieces(item: Item, most: int) -> Iterator[tuple[int, int]]:
 
 
 def items_of(model: LoadedModel, shards: Collection[int], kv_slots: bytes | None) -> list[Item]:
+    """The calling thread goes on to copy them."""
+    model.device.adopt_transfer_thread()
     return list(_weights(model, shards) if kv_slots is None else _slots(model, shards, kv_slots))
 
 
@@ -103,6 +106,8 @@ def _slots(model: LoadedModel, shards: Collection[int], packed: bytes) -> Iterat
             for head in model.sharding.heads(shard):
                 info = TensorInfo(f"shards.{shard}.{kind}.{head}", model.info.dtype, shape)
                 cache = store.blocks(head, swapped=kind == "swap")
+                if cache.shape[-1] * cache.itemsize % 8 == 0:  # indexing costs by the element
+                    cache = cache.view(torch.int64)
                 yield Slots(info, shard, cache, blocks, offsets, reach)
 
 

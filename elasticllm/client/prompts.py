@@ -1,5 +1,6 @@
 """The forms that a prompt takes: text, token ids, or a conversation."""
 
+import json
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ _NOT_VARIABLES = frozenset(
 @dataclass(frozen=True, kw_only=True)
 class Chat:
     messages: Sequence[Message]
+    tools: Sequence[Mapping[str, Any]] | None = None
     chat_template: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -36,7 +38,26 @@ class Chat:
         for message in self.messages:
             if not isinstance(message, Mapping) or "role" not in message:
                 refuse("messages", "dicts with a role and a content", message)
-        return [{**m, "content": _text_of(m.get("content") or "")} for m in self.messages]
+        return [_plain(message) for message in self.messages]
+
+
+def _plain(message: Message) -> Message:
+    plain = {**message, "content": _text_of(message.get("content") or "")}
+    if calls := plain.pop("tool_calls", None):
+        try:
+            plain["tool_calls"] = [{**c, "function": _parsed(c["function"])} for c in calls]
+        except (KeyError, TypeError, ValueError, RecursionError):
+            raise InvalidArgumentError(
+                "each of a message's tool_calls needs a function whose arguments are valid JSON",
+                param="messages",
+            ) from None
+    return plain
+
+
+def _parsed(function: Message) -> Message:
+    """OpenAI's arguments are JSON text, and templates expect the value."""
+    given = function["arguments"] or {}
+    return {**function, "arguments": json.loads(given) if isinstance(given, str) else given}
 
 
 def _text_of(content: Any) -> str:

@@ -102,6 +102,7 @@ class Tokenizer:
             text: str = await asyncio.to_thread(
                 self.pretrained.apply_chat_template,
                 messages,
+                tools=chat.tools,
                 chat_template=chat.chat_template,
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,

@@ -6,7 +6,6 @@ import logging
 import time
 import uuid
 from collections.abc import Sequence
-from typing import Any
 
 from pydantic_core import to_json
 from starlette.responses import Response
@@ -17,10 +16,11 @@ from elasticllm.client.outputs import CompletionOutput
 from elasticllm.client.prompts import Prompt
 from elasticllm.client.sample import Sample
 from elasticllm.core.errors import ElasticLLMError, InvalidArgumentError
-from elasticllm.gateway.choices import ChatChoice, CompletionChoice, Json
+from elasticllm.gateway.choices import ChatChoice, CompletionChoice
 from elasticllm.gateway.errors import HANDLED, describe_error
 from elasticllm.gateway.schema import ChatBody, CompletionBody, StreamOptions
 from elasticllm.gateway.state import Gateway
+from elasticllm.gateway.tool_calls import Json
 
 MAX_ECHOED_LOGPROBS = 1_000_000
 
@@ -60,7 +60,9 @@ class Answer(Response):
         self._body = body
         self._prompts = prompts
         self._params = body.params()
-        self._format: Any = ChatChoice if isinstance(body, ChatBody) else CompletionChoice
+        self._format: type[ChatChoice | CompletionChoice] = (
+            ChatChoice if isinstance(body, ChatBody) else CompletionChoice
+        )
         self._id = f"{self._format.id_prefix}-{uuid.uuid4().hex}"
         self._created = int(time.time())
         self._jobs: list[Job] = []
@@ -94,14 +96,24 @@ class Answer(Response):
             )
 
     async def _prepare(self) -> None:
-        await self._gateway.model(self._body.model)
+        gateway, body = self._gateway, self._body
+        if wanted := self._params.structured_outputs:
+            await gateway.check_schema(wanted, body.structure_field)
+        model = await gateway.model(body.model)
+        may_call = isinstance(body, ChatBody) and body.may_call
+        call_format = gateway.call_format(model) if may_call else None
         for prompt in self._prompts:
-            job = await self._gateway.client.prepare(
-                prompt, self._params, self._id, add_special_tokens=self._body.add_special_tokens
+            job = await gateway.client.prepare(
+                prompt, self._params, self._id, add_special_tokens=body.add_special_tokens
             )
             self._jobs.append(job)
             for sample in job.samples:
-                self._choices[sample] = len(self._choices), self._format(self._body, job, sample)
+                choice = (
+                    ChatChoice(body, call_format)
+                    if isinstance(body, ChatBody)
+                    else CompletionChoice(body, job, sample)
+                )
+                self._choices[sample] = len(self._choices), choice
         if self._params.prompt_logprobs is not None:
             entries = self._prompt_tokens * self._params.n * (self._params.prompt_logprobs + 1)
             if entries > MAX_ECHOED_LOGPROBS:
@@ -158,9 +170,9 @@ class Answer(Response):
         index, formatter = self._choices[sample]
         choice = {
             "index": index,
-            **formatter.content(output),
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
+            **formatter.content(output),
         }
         if self._body.return_token_ids:
             choice["token_ids"] = output.token_ids

@@ -1,13 +1,10 @@
 """How a sample's output reads in each of the two APIs, whole or as a chunk of a stream."""
 
-from typing import Any
-
 from elasticllm.client.generation import Job
 from elasticllm.client.outputs import CompletionOutput, Logprob, TokenLogprobs
 from elasticllm.client.sample import Sample
 from elasticllm.gateway.schema import ChatBody, CompletionBody
-
-Json = dict[str, Any]
+from elasticllm.gateway.tool_calls import CallFormat, Json
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
@@ -65,21 +62,36 @@ class ChatChoice:
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody, job: Job, sample: Sample) -> None:
+    def __init__(self, body: ChatBody, call_format: CallFormat | None) -> None:
         self._key = "delta" if body.stream else "message"
         self._top = body.top_logprobs
         self._role = {"role": "assistant"}
+        self._calls = body.call_reader(call_format)
 
     def content(self, output: CompletionOutput) -> Json:
-        message, self._role = {**self._role, "content": output.text}, {}
+        choice: Json = {self._key: self._message(output), "logprobs": None}
+        if self._calls and output.finish_reason == "stop":
+            choice["finish_reason"] = self._calls.finish_reason
         if output.logprobs is None:
-            return {self._key: message, "logprobs": None}
+            return choice
         entries = [
             _entry(token, place[token])
             | {"top_logprobs": [_entry(*other) for other in _ranked(place)[: self._top]]}
             for token, place in zip(output.token_ids, output.logprobs, strict=True)
         ]
-        return {self._key: message, "logprobs": {"content": entries}}
+        return choice | {"logprobs": {"content": entries}}
+
+    def _message(self, output: CompletionOutput) -> Json:
+        role, self._role = self._role, {}
+        if not self._calls:
+            return {**role, "content": output.text}
+        text, calls = self._calls.read(output.text, last=bool(output.finish_reason))
+        if not calls:
+            return {**role, "content": text}
+        if self._key == "delta":
+            first = self._calls.count - len(calls)
+            calls = [{"index": index, **call} for index, call in enumerate(calls, first)]
+        return {**role, "content": text or None, "tool_calls": calls}
 
 
 def _entry(token: int, logprob: Logprob) -> Json:

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from elasticllm.client.client import WAIT_S
-from elasticllm.core.checks import check_int, check_number
+from elasticllm.core.checks import check_choice, check_int, check_number
+from elasticllm.gateway.tool_calls import FORMATS
 
 
-def _option(default: Any, text: str, **more: str) -> Any:
+def _option(default: Any, text: str, **more: object) -> Any:
     return field(default=default, metadata={"help": text, **more}, repr="envvar" not in more)
 
 
@@ -23,6 +24,10 @@ class GatewayOptions:
     )
     served_model_name: str | None = _option(None, "The model's name in the API, if not its own.")
     chat_template: str | None = _option(None, "A Jinja template or its file, if not the model's.")
+    enable_auto_tool_choice: bool = _option(True, "Let the model decide whether to call a tool.")
+    tool_call_parser: str | None = _option(
+        None, "How the model writes tool calls, if its template does not show it.", choices=FORMATS
+    )
     skip_tokenizer_init: bool = _option(False, "Load no tokenizer: prompts are token ids.")
     trust_remote_code: bool = _option(False, "Let the tokenizer run code from the checkpoint.")
     seed: int | None = _option(None, "Seeds the requests that bring no seed.")
@@ -39,6 +44,8 @@ class GatewayOptions:
 
     def __post_init__(self) -> None:
         check_int("port", self.port, 0, 65535)
+        if self.tool_call_parser is not None:
+            check_choice("tool_call_parser", self.tool_call_parser, FORMATS)
         check_int("max_queued_requests", self.max_queued_requests, 1)
         check_int("max_queued_tokens", self.max_queued_tokens, 1)
         check_number("wait_timeout", self.wait_timeout, 0, above=True)

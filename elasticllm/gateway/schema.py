@@ -1,37 +1,20 @@
 """Request bodies. Types are checked here, and ranges by `SamplingParams`."""
 
 from dataclasses import fields
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from elasticllm.client.prompts import Chat, Prompt
 from elasticllm.core.checks import check_int, refuse
 from elasticllm.core.errors import InvalidArgumentError
 from elasticllm.core.request import MAX_LISTED_TOKENS, MAX_LOGPROBS, SamplingParams
+from elasticllm.gateway.body import Body, Many
+from elasticllm.gateway.structure import Structure
+from elasticllm.gateway.tools import Offer, ToolCall, ToolUse
 
 MAX_PROMPTS = 2048
 MAX_MESSAGES = 8192
-
-T = TypeVar("T")
-Many = Annotated[list[T], Field(fail_fast=True)]  # or a million bad items make a million errors
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
-    # What we do not support, with the value that asks for nothing. Clients send those unasked.
-    idle: ClassVar[dict[str, tuple[object, ...]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _keep_what_counts(cls, data: object) -> dict[str, Any]:
-        if not isinstance(data, dict):
-            raise ValueError("must be a JSON object, sent as Content-Type: application/json")
-        kept = {k: v for k, v in data.items() if v is not None and v not in cls.idle.get(k, ())}
-        for name in kept.keys() - cls.model_fields.keys():
-            raise InvalidArgumentError(f"{name!r:.80} is not supported: leave it out", param=name)
-        return kept
 
 
 class StreamOptions(Body):
@@ -45,7 +28,7 @@ class ModelBody(Body):
     model: str | None = None
 
 
-class GenerateBody(ModelBody):
+class GenerateBody(ModelBody, Structure):
     """What the two generating routes share. A field that is unset takes SamplingParams' default."""
 
     stream: bool = False
@@ -82,15 +65,11 @@ class GenerateBody(ModelBody):
                 values["logit_bias"] = {int(token): b for token, b in self.logit_bias.items()}
             except ValueError:
                 refuse("logit_bias", "keyed by token ids", list(self.logit_bias))
-        return SamplingParams(**values | own)
+        return SamplingParams(**values | own | {"structured_outputs": self.structure()})
 
 
 class CompletionBody(GenerateBody):
-    idle = {
-        "best_of": (1,),
-        "suffix": ("",),
-        "response_format": ({"type": "text"},),
-    }
+    idle = {"best_of": (1,), "suffix": ("",)}
 
     prompt: str | Many[int] | Many[str] | Many[Many[int]]
     echo: bool = False
@@ -118,12 +97,22 @@ class TextPart(Body):
 class Message(Body):
     idle = {"annotations": ([],), "tool_calls": ([],)}
 
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | Many[TextPart]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Many[TextPart] | None = None
     name: str | None = None
+    tool_calls: Many[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _check_role(self) -> Self:
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only the assistant makes tool_calls")
+        if self.content is None and not self.tool_calls:
+            raise ValueError("a message needs content or tool_calls")
+        return self
 
 
-class Conversation(Body):
+class Conversation(Offer):
     messages: Many[Message] = Field(max_length=MAX_MESSAGES)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -137,6 +126,7 @@ class Conversation(Body):
         generate = self.add_generation_prompt
         return Chat(
             messages=messages,
+            tools=[tool.for_template() for tool in self.tools] or None,
             chat_template=template,
             add_generation_prompt=not self.continue_final_message if generate is None else generate,
             continue_final_message=self.continue_final_message,
@@ -144,12 +134,8 @@ class Conversation(Body):
         )
 
 
-class ChatBody(GenerateBody, Conversation):
+class ChatBody(GenerateBody, Conversation, ToolUse):
     idle = {
-        "response_format": ({"type": "text"},),
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "parallel_tool_calls": (True, False),
         "modalities": (["text"],),
         "service_tier": ("auto", "default"),
         "store": (False,),
@@ -165,7 +151,10 @@ class ChatBody(GenerateBody, Conversation):
             raise InvalidArgumentError("top_logprobs needs logprobs: true", param="top_logprobs")
         if self.max_completion_tokens is not None:
             check_int("max_completion_tokens", self.max_completion_tokens, 1)
+        # A format's marks may be special tokens.
+        skip = not self.may_call if self.skip_special_tokens is None else self.skip_special_tokens
         return self._params(
+            skip_special_tokens=skip,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
         )

@@ -1,7 +1,9 @@
 """What the routes of one gateway share."""
 
+import asyncio
 import os
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from starlette.exceptions import HTTPException
@@ -9,10 +11,14 @@ from starlette.exceptions import HTTPException
 from elasticllm.client.client import Client
 from elasticllm.client.model import Model
 from elasticllm.core.checks import refuse
+from elasticllm.core.errors import InvalidArgumentError
 from elasticllm.core.stats import ReshapeReport
+from elasticllm.core.structured import StructuredOutputsParams
 from elasticllm.gateway.admission import Quota
 from elasticllm.gateway.metrics import Metrics
 from elasticllm.gateway.options import GatewayOptions
+from elasticllm.gateway.tool_calls import FORMATS, CallFormat
+from elasticllm.grammar.check import SchemaChecker
 
 Reshape = Callable[[int], Awaitable[ReshapeReport]]
 
@@ -36,6 +42,9 @@ class Gateway:
         self.request_quota = Quota(options.max_queued_requests, "samples", "--max-queued-requests")
         self.token_quota = Quota(options.max_queued_tokens, "prompt tokens", "--max-queued-tokens")
         self.metrics = Metrics(client, lambda: self.model_name or "")
+        self._schemas = SchemaChecker()
+        # Not the loop's own threads, for which chats and long prompts would then wait.
+        self._schema_threads = ThreadPoolExecutor(8, "schema")
 
     @property
     def model_name(self) -> str | None:
@@ -50,6 +59,25 @@ class Gateway:
         if not name:
             _check_name(asked_for, {group.model.name for group in self.client.directory.groups})
         return model
+
+    async def check_schema(self, wanted: StructuredOutputsParams, field: str) -> None:
+        await asyncio.wrap_future(self._schema_threads.submit(self._schemas.check, wanted, field))
+
+    def call_format(self, model: Model) -> CallFormat:
+        """How the model writes the calls that it decides on."""
+        if self.options.enable_auto_tool_choice:
+            if self.options.tool_call_parser:
+                return FORMATS[self.options.tool_call_parser]
+            own = model.require_tokenizer("tools").pretrained.chat_template  # may be several
+            for form in FORMATS.values():
+                if form.sign in str(self.chat_template or own):
+                    return form
+        raise InvalidArgumentError(
+            'tools need a tool_choice of "required", "none" or a name here: for "auto", the server '
+            "needs --enable-auto-tool-choice, and a chat template that shows the model's format or "
+            f"a --tool-call-parser ({', '.join(FORMATS)})",
+            param="tools",
+        )
 
 
 def _check_name(asked_for: str | None, names: set[str]) -> None:

@@ -11,7 +11,7 @@ from elasticllm.grammar.process import GrammarError, GrammarProcess
 VERDICTS_KEPT = 256
 _FATAL_FAULTS: dict[int | None, str] = {
     -signal.SIGPROF: "it takes too long to compile, so make it smaller",
-    -signal.SIGSEGV: "it is nested too deeply, counting the $refs that it follows",
+    -signal.SIGSEGV: "it has too many properties, or is nested too deeply through its $refs",
 }
 
 

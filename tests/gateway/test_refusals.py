@@ -38,7 +38,7 @@ BAD_CHATS = [
     {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
     {"tools": [TOOL]},
     {"tool_choice": "required"},
-    {"response_format": {"type": "json_object"}},
+    {"response_format": {"type": "structural_tag"}},
     {"top_logprobs": 1},
     {"max_completion_tokens": 0},
     {"chat_template": "{{ 1 }}"},

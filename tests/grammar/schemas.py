@@ -38,4 +38,4 @@ BAD = [
     (chained(6000), "nested too deeply"),  # llguidance overflows its stack
     ({"description": "x" * 300_000}, "the most is"),
 ]
-SLOW = {"properties": {str(n): {} for n in range(18_000)}}
+SLOW = {"anyOf": [{"pattern": rf"(?i)^\p{{L}}{n}\p{{Ll}}$"} for n in range(5000)]}

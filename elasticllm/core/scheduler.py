@@ -267,6 +267,7 @@ class Scheduler:
                 sequence.blocks = array("i", [moves.get(b, b) for b in sequence.blocks])
         self._wait_first(self._too_long)
         self._too_long.clear()
+        self._out_of_blocks = False  # until a step finds otherwise
         return moves
 
     def written_blocks(self) -> set[int]:

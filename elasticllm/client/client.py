@@ -46,7 +46,9 @@ class Client:
         skip_tokenizer_init: bool = False,
         trust_remote_code: bool = False,
         seed: int | None = None,
+        one_model: bool = False,
     ) -> None:
+        """With `one_model`, a new model_id means only new weights, so the tokenizer is kept."""
         self.model: Model | None = None  # the one that new prompts are tokenized for
         self._models: dict[str, Model] = {}
         self.directory = Directory(addresses, token, self._on_change)
@@ -55,6 +57,7 @@ class Client:
         self._wait_s = wait_s
         self._skip_tokenizer_init = skip_tokenizer_init
         self._trust_remote_code = trust_remote_code
+        self._one_model = one_model
         self._seeds = random.Random(seed)
         self._loading: dict[str, asyncio.Task[None]] = {}
         self._model_waiters: set[asyncio.Future[Model]] = set()
@@ -159,6 +162,8 @@ class Client:
         for group in sorted(self.directory.groups, key=lambda group: -group.layout.epoch):
             by_model.setdefault(group.model.model_id, []).append(group)
         for model_id, groups in by_model.items():
+            if self._one_model and self.model:
+                self._models[model_id] = self.model
             if model := self._models.get(model_id):
                 model.info = groups[0].model  # max_model_len can change under one id
                 model.cache_tokens = max(group.model.cache_tokens(group.stats) for group in groups)

@@ -39,6 +39,10 @@ class Router:
         self._tasks: set[asyncio.Task[None]] = set()
         self._suspect: Sample | None = None
 
+    @property
+    def placed(self) -> list[Sample]:
+        return [sample for stream in self._streams.values() for sample in stream.samples.values()]
+
     def submit(self, samples: Iterable[Sample]) -> None:
         for sample in samples:
             sample.on_finish.append(self._forget)
@@ -77,8 +81,7 @@ class Router:
         )
 
     async def close(self, error: ElasticLLMError) -> None:
-        placed = [sample for stream in self._streams.values() for sample in stream.samples.values()]
-        for sample in (*self.held, *placed):
+        for sample in (*self.held, *self.placed):
             sample.fail(error)
         for task in self._tasks:
             task.cancel()
@@ -144,6 +147,7 @@ class Router:
             task = asyncio.create_task(self._follow(self._streams[address]))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
+        self._streams[address].model_id = model_id  # a leader's weights can be updated in place
         return self._streams[address]
 
     async def _follow(self, stream: LeaderStream) -> None:

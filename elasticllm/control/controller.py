@@ -8,6 +8,7 @@ from dataclasses import replace
 from math import inf
 
 from elasticllm.control.actor import Actor
+from elasticllm.control.hold import Hold
 from elasticllm.control.observer import INTERVAL_S, Observer
 from elasticllm.control.reporter import OnEvent, OnStatus, Reporter
 from elasticllm.core.errors import FailedPreconditionError, UnavailableError
@@ -49,7 +50,7 @@ class Controller:
         self._manual = asyncio.Lock()
         self._woken = asyncio.Event()
         self._waiters: list[asyncio.Future[Observation]] = []
-        self._is_stopped = False
+        self._is_stopped = self._is_held = False
 
     def update(self, spec: Spec) -> None:
         """The next status reflects this spec, and is reported even if it has not changed."""
@@ -103,7 +104,7 @@ class Controller:
         async with self._manual:
             self.wake()
             seen = await self._next_round()
-            if self._spec.paused:
+            if self._spec.paused or self._is_held:
                 raise FailedPreconditionError("the controller is paused, so it reshapes nothing")
             check_width(width, self._spec, self._history.model, seen)
             pin, report = self._pin, self._actor.last_report
@@ -121,6 +122,23 @@ class Controller:
             if (latest := self._actor.last_report) and latest is not report:
                 return latest
             return _unchanged(self.status.groups[0])
+
+    async def hold(self) -> Hold:
+        """Begin no action until `release`, and lend out the workers once none is under way."""
+        async with self._manual:
+            self._is_held = True
+            self.wake()
+            try:
+                while (seen := await self._next_round()).pending:
+                    pass
+            except BaseException:
+                self.release()
+                raise
+            return Hold(seen.workers, self._fleet, self._observer, self._actor)
+
+    def release(self) -> None:
+        self._is_held = False
+        self.wake()
 
     def _has_reached(self, width: int, seen: Observation) -> bool:
         if self.status.degraded and any(r.stats.missing_shards for r in seen.replicas):
@@ -155,7 +173,8 @@ class Controller:
             return
         self._history = self._history.after(seen, self._spec)
         decision = decide(self._spec, seen, self._history)
-        self._act(decision, seen)
+        if not self._is_held:
+            self._act(decision, seen)
         self.status = self._describe(decision, seen)
         self._reporter.status(self.status)
         for waiter in self._waiters[:waiters]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from elasticllm.control.controller import Controller
 from elasticllm.control.gpus import choose_gpus
+from elasticllm.control.hold import Hold
 from elasticllm.control.processes import ProcessFleet
 from elasticllm.core.checks import check_int
 from elasticllm.core.errors import FailedPreconditionError, InvalidArgumentError
@@ -60,6 +61,12 @@ class LocalDeployment:
         if not self._task:
             raise FailedPreconditionError("the deployment has not been started")
         return await self._controller.reshape(width)
+
+    async def hold(self) -> Hold:
+        return await self._controller.hold()
+
+    def release(self) -> None:
+        self._controller.release()
 
     async def close(self) -> None:
         try:

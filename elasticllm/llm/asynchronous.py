@@ -19,6 +19,8 @@ from elasticllm.core.request import SamplingParams
 from elasticllm.core.spec import Autoscaling, Spec
 from elasticllm.core.stats import ReshapeReport
 from elasticllm.llm.local import LocalModel
+from elasticllm.llm.staging import WeightFolder, Weights
+from elasticllm.llm.training import Training
 from elasticllm.llm.worker import Worker
 
 
@@ -75,6 +77,7 @@ class AsyncLLM:
             wait_s=wait_timeout,
         )
         self._client = self._local.client
+        self._training = Training(self._local)
         self._starting: asyncio.Task[None] | None = None
         self._finalizer: Any = None
         self._request_ids = itertools.count()
@@ -97,6 +100,7 @@ class AsyncLLM:
             self._starting.cancel()
             await asyncio.wait([self._starting])
         await self._local.close()
+        self._training.close()
         if self._finalizer:
             self._finalizer.detach()
 
@@ -121,6 +125,7 @@ class AsyncLLM:
     ) -> AsyncIterator[RequestOutput]:
         """Yield the output so far whenever it has grown or, with `delta`, only what is new."""
         job = await self._prepare(prompt, sampling_params, request_id)
+        await self._training.admit()
         if self._streaming.setdefault(job.request_id, job) is not job:
             raise InvalidArgumentError(f"request {request_id!r} still runs", param="request_id")
         try:
@@ -154,7 +159,28 @@ class AsyncLLM:
     async def reshape(self, tensor_parallel_size: int) -> ReshapeReport:
         """Change the width while requests run. Returns once the old memory is released."""
         await self.start()
+        await self._training.admit()
         return await self._local.reshape(tensor_parallel_size)
+
+    async def sleep(self, level: int = 1) -> None:
+        """Let live requests finish, then free the device. Level 1 keeps the weights on the host."""
+        await self.start()
+        await self._training.sleep(level)
+
+    async def wake_up(self) -> None:
+        await self.start()
+        await self._training.wake_up()
+
+    async def is_sleeping(self) -> bool:
+        return self._training.is_sleeping
+
+    async def load_weights(self, weights: Weights) -> None:
+        """Replace some weights or all, from a folder or from tensors by the checkpoint's names."""
+        await self._load_folder(await asyncio.to_thread(WeightFolder, weights))
+
+    async def _load_folder(self, folder: WeightFolder) -> None:
+        await self.start()
+        await self._training.load_weights(folder)
 
     async def status(self) -> dict[str, Any]:
         await self.start()
@@ -174,6 +200,7 @@ class AsyncLLM:
         self, prompt: Prompt, params: SamplingParams | None, request_id: str | None = None
     ) -> Job:
         await self.start()
+        await self._training.admit()
         return await self._client.prepare(
             prompt,
             SamplingParams() if params is None else params,
@@ -187,6 +214,7 @@ class AsyncLLM:
     ) -> list[RequestOutput]:
         """Check all, then run all. `on_progress` gets the finished samples and their total."""
         jobs = [await self._prepare(prompt, params) for prompt, params in requests]
+        await self._training.admit()
         with self._client.run(jobs, stream=False) as generation:
             finished = itertools.count(1)
             async for _ in generation:

@@ -14,6 +14,7 @@ from elasticllm.core.request import SamplingParams
 from elasticllm.core.stats import ReshapeReport
 from elasticllm.llm.asynchronous import AsyncLLM
 from elasticllm.llm.loop import run_blocking
+from elasticllm.llm.staging import WeightFolder, Weights
 from elasticllm.llm.worker import Worker
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -96,6 +97,21 @@ class LLM:
     def reshape(self, tensor_parallel_size: int) -> ReshapeReport:
         """Change the width while requests run. Returns once the old memory is released."""
         return run_blocking(self._engine.reshape(tensor_parallel_size))
+
+    def sleep(self, level: int = 1) -> None:
+        """Let live requests finish, then free the device. Level 1 keeps the weights on the host."""
+        run_blocking(self._engine.sleep(level))
+
+    def wake_up(self) -> None:
+        run_blocking(self._engine.wake_up())
+
+    def is_sleeping(self) -> bool:
+        return run_blocking(self._engine.is_sleeping())
+
+    def load_weights(self, weights: Weights) -> None:
+        """Replace some weights or all, from a folder or from tensors by the checkpoint's names."""
+        # Read on the caller's thread, whose CUDA stream and collectives a generator may use.
+        run_blocking(self._engine._load_folder(WeightFolder(weights)))
 
     def status(self) -> dict[str, Any]:
         return run_blocking(self._engine.status())

@@ -26,6 +26,7 @@ class LocalModel:
             self.deployment.addresses,
             self.deployment.token,
             skip_tokenizer_init=skip_tokenizer_init,
+            one_model=True,
             **client_options,
         )
         self._skip_tokenizer_init = skip_tokenizer_init

@@ -1,6 +1,7 @@
 """A sleeping worker's weights, in pinned host memory."""
 
 import mmap
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -18,13 +19,16 @@ from elasticllm_worker.memory.pages import HostRegion
 
 UNPIN_GAP_S = 0.001  # unpinning locks the GPU driver, which steps need too
 
+_closing = threading.Lock()  # so that the next copy counts on the room that the last one returns
+
 
 class HostCopy:
     """It maps its own pages: PyTorch rounds pinned sizes up, and keeps them for reuse."""
 
     def __init__(self, device: Device, tensors: Sequence[Tensor]) -> None:
         """`tensors` are of bytes."""
-        _check_room(sum(map(len, tensors)))
+        with _closing:
+            _check_room(sum(map(len, tensors)))
         self._device = device
         self._pairs: list[tuple[Tensor, Tensor]] = []
         with ExitStack() as undo:
@@ -43,7 +47,8 @@ class HostCopy:
             tensor.copy_(saved, non_blocking=True)
 
     def close(self) -> None:
-        self._undo.close()
+        with _closing:
+            self._undo.close()
 
     def _unpin(self, memory: Tensor) -> None:
         with graphs.changing:  # it may wait for the device, which would spoil a capture

@@ -14,6 +14,7 @@ from elasticllm.core.errors import (
     NotFoundError,
 )
 from elasticllm.core.fleet import Fleet
+from elasticllm.core.overlay import Overlay
 from elasticllm.core.policy.actions import (
     Action,
     Form,
@@ -25,7 +26,7 @@ from elasticllm.core.policy.actions import (
     Warm,
     addresses_of,
 )
-from elasticllm.core.policy.backoff import STARTING, Backoff, topic_of
+from elasticllm.core.policy.backoff import STARTING, Backoff, Relapses, topic_of
 from elasticllm.core.policy.reasons import Reason
 from elasticllm.core.sizes import format_size
 from elasticllm.core.spec import Problem
@@ -47,7 +48,9 @@ class Actor:
     ) -> None:
         self.pending: dict[asyncio.Task[None], Action] = {}
         self.backoff = Backoff()
+        self._relapses = Relapses()
         self.last_report: ReshapeReport | None = None
+        self.overlays: tuple[Overlay, ...] = ()  # the weight updates that every load must have
         self._fleet, self._observer, self._reporter = fleet, observer, reporter
         self._on_done = on_done
 
@@ -99,7 +102,7 @@ class Actor:
                 await self._fleet.stop(action.units)
                 tell(Reason.WORKERS_STOPPED.because(f"{', '.join(action.units)}: {action.reason}"))
             case Warm():
-                await worker(action.address).load_model(action.options)
+                await worker(action.address).load_model(action.options, overlays=self.overlays)
             case SetMaxWidth():
                 await worker(action.address).set_max_width(action.max_width)
             case Unload():
@@ -107,7 +110,9 @@ class Actor:
                 tell(Reason.UNLOADED.because(f"{', '.join(action.addresses)}: {action.reason}"))
             case Form():
                 await _all(
-                    worker(member.address).load_model(action.options, member.shards, action.peers)
+                    worker(member.address).load_model(
+                        action.options, member.shards, action.peers, self.overlays
+                    )
                     for member in action.layout.members
                 )
                 # Told first, or it would refuse long requests in its first moments.
@@ -121,6 +126,9 @@ class Actor:
             leader = self._observer.connection(action.layout.leader.address)
             report = await leader.reshape(action.layout, expected_epoch=0, reason=action.reason)
             event = Reason.FORMED.because(f"a group of width {report.to_width}: {action.reason}")
+            if problem := self._relapses.after_forming(action.layout, time.time()):
+                self._fail(topic_of(action), problem)  # this group serves, but the next one waits
+                return
         else:
             report = await self._observer.connection(action.old.leader.address).reshape(
                 action.layout,

@@ -15,6 +15,7 @@ from itertools import count
 from pathlib import Path
 
 from elasticllm.core.fleet import FleetWorker
+from elasticllm.core.policy.observation import FIRST_ANSWER_S
 from elasticllm.core.policy.reasons import Reason
 from elasticllm.core.spec import Problem
 from elasticllm.rpc.channel import TOKEN_VARIABLE
@@ -29,6 +30,7 @@ class _Process:
         self, flags: list[str], token: str, folder: Path, on_change: Callable[[], None]
     ) -> None:
         self.address: str | None = None
+        self.started_at = time.monotonic()
         self.exit_code: int | None = None
         self.last_lines: deque[str] = deque(maxlen=8)
         self._on_change = on_change
@@ -142,6 +144,9 @@ class ProcessFleet:
     def _describe(self, worker: FleetWorker) -> FleetWorker:
         if not (process := self._processes.get(worker.name)):
             return replace(worker, problem=Reason.UNSCHEDULABLE.because("no GPU is free"))
+        if not process.address and time.monotonic() - process.started_at > FIRST_ANSWER_S:
+            message = f"{worker.name} did not listen within {FIRST_ANSWER_S:g} s of its start"
+            return replace(worker, ended=True, problem=Reason.WORKER_LOST.because(message))
         if process.exit_code is None:
             return replace(worker, address=process.address)
         problem = _explain_exit(worker.name, process)

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+from elasticllm.core.layout import Layout
 from elasticllm.core.policy.actions import Action, Form, Reshape, Start, Stop, Warm
 from elasticllm.core.policy.reasons import Reason
 from elasticllm.core.spec import Problem
 
 STARTING, LOADING, OTHER = "starting workers", "loading the model", "other calls"
 MAX_DELAY_S = 60.0
+MAX_RELAPSES = 5  # what one request can cause before its client gives it up
 
 
 def topic_of(action: Action) -> str:
@@ -26,6 +28,25 @@ class Failure:
     problem: Problem
     delay_s: float
     retry_at: float
+
+
+class Relapses:
+    """Notices workers that stay alive but keep losing their group, as when every step fails."""
+
+    def __init__(self) -> None:
+        self._formed: dict[frozenset[str], tuple[int, float]] = {}  # how often, and when last
+
+    def after_forming(self, layout: Layout, now: float) -> Problem | None:
+        self._formed = {m: f for m, f in self._formed.items() if now - f[1] < 2 * MAX_DELAY_S}
+        members = frozenset(member.worker_id for member in layout.members)
+        relapses, _ = self._formed.get(members, (0, now))
+        self._formed[members] = relapses + 1, now
+        if relapses <= MAX_RELAPSES:
+            return None
+        return Reason.GROUP_KEEPS_FAILING.because(
+            f"the workers of {layout.leader.address} keep losing their group, though none has "
+            "ended: see their logs for a step that fails or a link that breaks"
+        )
 
 
 class Backoff:

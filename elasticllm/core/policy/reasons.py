@@ -31,6 +31,7 @@ class Reason(StrEnum):
     PARTLY_SCHEDULED = "PartlyScheduled"
     WORKERS_DIFFER = "WorkersDiffer"
     WORKER_LOST = "WorkerLost"
+    GROUP_KEEPS_FAILING = "GroupKeepsFailing"
     FLEET_FAILED = "FleetFailed"
 
     # The same, from a fleet: FleetWorker.problem

@@ -1,6 +1,12 @@
 """A leader's live requests: which are let in, and which Generate call each belongs to."""
 
-from elasticllm.core.errors import ElasticLLMError, FailedPreconditionError, InvalidArgumentError
+from elasticllm.core.checks import check_int
+from elasticllm.core.errors import (
+    ElasticLLMError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    UnavailableError,
+)
 from elasticllm.core.request import Request
 from elasticllm.core.scheduler import Scheduler
 from elasticllm.core.sequence import Sequence
@@ -8,6 +14,8 @@ from elasticllm.core.stats import GroupStats, ModelInfo
 from elasticllm_worker.engine.streams import Stream
 
 REATTACH_S = 10.0  # how long a request that was handed over waits for its client
+MAX_ID_LENGTH = 256
+MAX_LIVE_REQUESTS = 1 << 20  # far above a gateway's queue, since LLM sends a whole batch at once
 
 
 class Requests:
@@ -62,6 +70,10 @@ class Requests:
             stream.request_ids.add(request.request_id)
 
     def _admit(self, request: Request) -> None:
+        check_int("the length of request_id", len(request.request_id), 0, MAX_ID_LENGTH)
+        live = self._scheduler.sequences
+        if len(live) >= MAX_LIVE_REQUESTS and request.request_id not in live:
+            raise UnavailableError(f"the group has {len(live)} live requests: send fewer at a time")
         if self.missing_shards:
             raise FailedPreconditionError(
                 f"the group lacks shards {sorted(self.missing_shards)}: append them again first"

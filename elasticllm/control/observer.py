@@ -88,7 +88,9 @@ class Observer:
 
     async def refresh(self, addresses: Collection[str]) -> None:
         """Make sure that no later look shows these workers as they were before this call."""
-        await asyncio.gather(*(self._probes[address].ask() for address in addresses))
+        probes = filter(None, map(self._probes.get, addresses))  # a member may be off the list
+        # One that has let a call time out shows as silent, and would only hold up the recovery.
+        await asyncio.gather(*(probe.ask() for probe in probes if probe.silent_s < TIMEOUT_S))
 
     async def close(self) -> None:
         while self._probes:

@@ -26,6 +26,8 @@ _CLIENT_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
+    # Despite its name, the time allowed for connecting, in which no ping can notice anything.
+    ("grpc.min_reconnect_backoff_ms", 8000),
     ("grpc.use_local_subchannel_pool", 1),  # a connection of its own for each channel
 ]
 _TLS_OPTIONS = [*_CLIENT_OPTIONS, ("grpc.ssl_target_name_override", SERVER_NAME)]

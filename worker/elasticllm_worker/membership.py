@@ -19,6 +19,7 @@ from elasticllm_worker.loading.model import LoadedModel
 logger = logging.getLogger(__name__)
 
 STUCK_S = 20.0  # after a failure, how long a collective may take to end
+RECOVER_POLL_S = 0.05
 
 
 class Membership:
@@ -91,15 +92,20 @@ class Membership:
             _exit("the device is in an error state")
 
     def on_failure(self, epoch: Epoch) -> None:
-        if epoch is self.epoch:
-            if self.leader:
-                self.leader.close(f"the group was lost: {epoch.failure}")
+        current, leader = self.role
+        if epoch is current:
+            if leader:
+                leader.close(f"the group was lost: {epoch.failure}")
             threading.Thread(target=self._recover, args=(epoch,), daemon=True).start()
 
     def _recover(self, epoch: Epoch) -> None:
         self._wait_for_engine(epoch)
-        with self._busy:
-            self.leave_if_ended()
+        while epoch is self.epoch:  # a reshape that has the lock may yet commit another
+            if self._busy.acquire(timeout=RECOVER_POLL_S):
+                try:
+                    self.leave_if_ended()
+                finally:
+                    self._busy.release()
 
     def _wait_for_engine(self, epoch: Epoch) -> None:
         if (run := self._runs.get(epoch)) and wait([run], STUCK_S).not_done:

@@ -28,22 +28,37 @@ class Peers:
     def _method(self, address: str, name: str, lane: int) -> Any:
         with self._lock:
             if self._closed:
-                raise UnavailableError(f"the call to {address} was called off")
+                raise _called_off(address)
             if (key := (address, lane)) not in self._channels:
                 channel = self._channels[key] = open_channel(address)
                 self._methods[key] = vars(WorkerStub(channel)) | vars(PeerStub(channel))
             return self._methods[key][name]
 
+    def _invoke(
+        self, address: str, name: str, request: Request, lane: int, timeout: float | None
+    ) -> Any:
+        method = self._method(address, name, lane)
+        try:
+            return method(request, metadata=self._metadata, timeout=timeout)
+        except ValueError:
+            if self._closed:  # since the look-up
+                raise _called_off(address) from None
+            raise
+
     def call(self, address: str, name: str, request: Request, timeout: float | None = None) -> Any:
         with translated(address):
-            return self._method(address, name, 0)(request, metadata=self._metadata, timeout=timeout)
+            return self._invoke(address, name, request, 0, timeout)
 
     def stream(self, address: str, name: str, request: Request, lane: int = 0) -> Any:
         """Each lane is a connection of its own. The caller translates the errors."""
-        return self._method(address, name, lane)(request, metadata=self._metadata)
+        return self._invoke(address, name, request, lane, None)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
         for channel in self._channels.values():
             channel.close()
+
+
+def _called_off(address: str) -> UnavailableError:
+    return UnavailableError(f"the call to {address} was called off")

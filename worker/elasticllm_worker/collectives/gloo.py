@@ -1,5 +1,7 @@
 """Collectives between CPU workers."""
 
+import threading
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -12,6 +14,7 @@ from elasticllm_worker.collectives import Communicator, Rendezvous
 CONNECT_TIMEOUT = timedelta(seconds=60)
 # Lost peers are noticed by the epoch's links, so this need only outlast the slowest step.
 STEP_TIMEOUT = timedelta(hours=1)
+ABORT_POLL = timedelta(seconds=0.1)
 
 
 class _Store(dist.Store):
@@ -32,6 +35,18 @@ class _Store(dist.Store):
             self.get(key)
 
 
+def _has_ended(work: Any) -> bool:
+    with suppress(RuntimeError):  # a timeout, or a failure that the next wait raises again
+        work.wait(ABORT_POLL)
+    return bool(work.is_completed())
+
+
+def _outlast(work: Any, _group: Any) -> None:
+    """Keeps the group alive until the peer's socket closes or the collective times out."""
+    with suppress(RuntimeError):
+        work.wait()
+
+
 class GlooCommunicator(Communicator):
     def __init__(self, rendezvous: Rendezvous, rank: int, width: int, host: str) -> None:
         gloo: Any = dist.ProcessGroupGloo
@@ -46,8 +61,14 @@ class GlooCommunicator(Communicator):
         if group is None:
             raise UnavailableError("the communicator was aborted")
         options.timeout = STEP_TIMEOUT
+        work = getattr(group, name)(*tensors, options)
+        while not _has_ended(work):
+            if self._group is None:
+                # gloo cannot interrupt a wait for a silent peer, and dropping the group blocks.
+                threading.Thread(target=_outlast, args=(work, group), daemon=True).start()
+                raise UnavailableError("the communicator was aborted")
         try:
-            getattr(group, name)(*tensors, options).wait()
+            work.wait()
         except RuntimeError as error:
             raise UnavailableError(f"a member was lost: {error}") from None
 
@@ -65,5 +86,4 @@ class GlooCommunicator(Communicator):
         self._run("broadcast", [tensor], options=dist.BroadcastOptions())
 
     def abort(self) -> None:
-        # Dropping the group closes its sockets, which ends the collectives that peers wait in.
         self._group = None

@@ -45,6 +45,7 @@ class Epoch:
         self.threads = 1
         self.ended = False
         self.failure: str | None = None
+        self.lost: Future[None] = Future()  # never succeeds; for those who wait on other futures
         self.peers = Peers(token)
         self._on_failure = on_failure
         self._communicator = Communicator()
@@ -143,6 +144,7 @@ class Epoch:
             logits = self.runner.forward(StepPlan.unpack(command.plan))
             self.runner.share_tokens(len(logits))
         self.ended = True
+        self._on_failure(self)  # it is one, unless the next epoch's Commit comes
 
     def _link_closed(self, call: Any) -> None:
         if call.code() != grpc.StatusCode.OK:
@@ -160,6 +162,7 @@ class Epoch:
             self._changed.notify_all()
             self._communicator.abort()
         logger.warning("epoch %d of %s ends: %s", self.layout.epoch, self.layout.group, cause)
+        self.lost.set_exception(UnavailableError(f"the group was lost: {cause}"))
         if self._commands:
             self._commands.cancel()
         self._on_failure(self)

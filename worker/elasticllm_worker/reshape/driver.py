@@ -4,8 +4,9 @@ import logging
 import time
 import uuid
 from collections.abc import Callable, Iterable
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import suppress
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from contextlib import AbstractContextManager, suppress
+from itertools import islice
 from typing import Any
 
 from elasticllm.core.errors import DoesNotFitError, ElasticLLMError
@@ -32,17 +33,21 @@ class Reshape:
         self._leases: dict[str, Any] = {}
         self._threads = ThreadPoolExecutor(256, "reshape")
         self._bytes_moved = 0
+        self._lost: Future[None] = Future()  # fails with the group, which ends every wait
 
-    def run(self) -> ReshapeReport:
+    def run(self, leased: Callable[[str], AbstractContextManager[object]]) -> ReshapeReport:
+        """Within `leased`, this worker's own rollback waits, and so undoes all that a step did."""
         start = time.monotonic()
         try:
             try:
-                self._prepare()
-                prepared = time.monotonic()
-                self._copy()
-                copied = time.monotonic()
-                pause_s = self._switch()
-                self._release()
+                grants = self._take_leases()
+                with leased(self._id):
+                    self._prepare(grants)
+                    prepared = time.monotonic()
+                    self._copy()
+                    copied = time.monotonic()
+                    pause_s = self._switch()
+                    self._release()
             finally:
                 self._finish()
             report = ReshapeReport(
@@ -58,9 +63,9 @@ class Reshape:
                 bytes_moved=self._bytes_moved,
                 finished_at=time.time(),
             )
-            self._peers.call(
-                self._target.leader.address, "Record", encode(report, pb.ReshapeReport)
-            )
+            record = encode(report, pb.ReshapeReport)
+            with suppress(ElasticLLMError):  # the layout has changed, whatever became of it since
+                self._peers.call(self._target.leader.address, "Record", record)
         finally:
             self._peers.close()
             self._threads.shutdown(wait=False)
@@ -70,7 +75,7 @@ class Reshape:
     def _each(self, work: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
         """In parallel. The first error is raised at once: the others may be waiting for it."""
         futures = [self._threads.submit(work, item) for item in items]
-        for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+        for future in islice(as_completed([*futures, self._lost]), len(futures)):
             future.result()
         return [future.result() for future in futures]
 
@@ -92,9 +97,11 @@ class Reshape:
         self._leases[member.worker_id] = call
         return grant
 
-    def _prepare(self) -> None:
+    def _take_leases(self) -> dict[str, peer_pb.LeaseGrant]:
         # One by one, this worker first, so that of two reshapes at once one gets them all.
-        grants = {worker_id: self._lease(member) for worker_id, member in self._workers.items()}
+        return {m.worker_id: self._each(self._lease, [m])[0] for m in self._workers.values()}
+
+    def _prepare(self, grants: dict[str, peer_pb.LeaseGrant]) -> None:
         joining = [grants[member.worker_id] for member in self._target.members]
         after = min(grant.kv_blocks_after for grant in joining)
         if not after:
@@ -133,4 +140,5 @@ class Reshape:
                 request = peer_pb.FinishRequest(reshape_id=self._id)
                 self._peers.call(self._workers[worker_id].address, "Finish", request)
 
-        self._each(finish, list(self._leases))
+        # Asking one whose lease broke in silence would be a second wait for the same silence.
+        self._each(finish, [name for name, call in self._leases.copy().items() if not call.done()])

@@ -35,7 +35,7 @@ class LiveReshape(Reshape):
     ) -> None:
         super().__init__(model, target, reason, token)
         self._epoch, self._leader, self._allow_preemption = epoch, leader, allow_preemption
-        self._current = epoch.layout
+        self._current, self._lost = epoch.layout, epoch.lost
         self._workers = {
             member.worker_id: member for member in epoch.layout.members
         } | self._workers

@@ -118,7 +118,7 @@ class WorkerService(WorkerServicer):
             reshape = LiveReshape(
                 *common, epoch=epoch, leader=leader, allow_preemption=request.allow_preemption
             )
-        return encode(reshape.run(), pb.ReshapeReport)
+        return encode(reshape.run(worker.leased), pb.ReshapeReport)
 
     def Generate(
         self, requests: Iterator[pb.GenerateRequest], context: Context

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-gpu test-cluster check format proto constraints
+.PHONY: install demo test test-gpu test-cluster chaos soak check format proto constraints
 
 install: $(INSTALLED)
 
@@ -27,6 +27,12 @@ test-gpu:
 
 test-cluster: install
 	hack/test-cluster.sh $(ARGS)
+
+chaos: install
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+soak: install
+	$(BIN)/python -m tests.chaos.soak $(ARGS)
 
 check: install
 	$(BIN)/ruff check .

@@ -1,0 +1,78 @@
+"""Streams that never let up, each compared with an undisturbed run of the same request."""
+
+import asyncio
+import random
+
+from elasticllm.core.request import SamplingParams
+from elasticllm.core.structured import StructuredOutputsParams
+from tests.support.checkpoints import save_tiny_llama
+from tests.support.mock_worker import byte_tokenizer_files
+
+STREAMS = 4
+REQUESTS = 24
+SCHEMA = {"type": "array", "items": {"enum": ["north", "south", 12.5, None]}, "minItems": 6}
+
+
+def save_model(folder):
+    """The tiny checkpoint with a tokenizer of bytes, for stop strings."""
+    save_tiny_llama(folder, vocab_size=258, bos_token_id=256, eos_token_id=257)
+    for name, data in byte_tokenizer_files().items():
+        (folder / name).write_bytes(data)
+    return folder
+
+
+def _make_request(rng):
+    """Some prompts begin alike, and some take several steps to prefill."""
+    prompt = [7] * rng.choice([0, 40]) + rng.choices(range(256), k=rng.randint(1, 100))
+    fields = rng.choice([{"temperature": 0}, {"seed": rng.getrandbits(32), "top_k": 40}])
+    fields |= rng.choice(
+        [{}, {"repetition_penalty": 1.3}, {"presence_penalty": 0.8, "frequency_penalty": 0.4}]
+    )
+    grammar = {"structured_outputs": StructuredOutputsParams(json=SCHEMA)}
+    fields |= grammar if rng.random() < 0.25 else {"ignore_eos": True}
+    params = SamplingParams(max_tokens=rng.randint(20, 70), **fields)
+    return {"prompt_token_ids": prompt}, params
+
+
+class Load:
+    def __init__(self, client):
+        self.finished, self.tokens = 0, [0] * STREAMS
+        self._client, self._stopping = client, False
+        rng = random.Random(0)  # the same in every run: no two top scores of these are a near tie
+        self._requests = [_make_request(rng) for _ in range(REQUESTS)]
+
+    async def rehearse(self):
+        """Learn the right answers. Some requests get a stop string out of their own."""
+        answers = await asyncio.gather(*(self._ask(request) for request in self._requests))
+        for (_, params), (text, *_) in zip(self._requests[::2], answers[::2], strict=True):
+            if not params.structured_outputs:
+                params.stop = [text[len(text) * 2 // 3 :][:3]]
+        self._answers = await asyncio.gather(*(self._ask(request) for request in self._requests))
+        assert {reason for *_, reason in self._answers} == {"stop", "length"}
+
+    async def run(self):
+        async with asyncio.TaskGroup() as streams:
+            for stream in range(STREAMS):
+                streams.create_task(self._stream(stream))
+
+    def stop(self):
+        self._stopping = True
+
+    async def _stream(self, stream):
+        rng = random.Random(stream)
+        while not self._stopping:
+            number = rng.randrange(REQUESTS)
+            answer = await self._ask(self._requests[number], stream)
+            assert answer == self._answers[number], f"{answer} is not {self._answers[number]}"
+            self.finished += 1
+
+    async def _ask(self, request, stream=0):
+        """Put the answer together from its pieces, as a caller would."""
+        text, tokens, job = "", [], await self._client.prepare(*request, "chaos")
+        with self._client.run([job], stream=True) as news:
+            async for sample in news:
+                piece = sample.output(delta=True)
+                text += piece.text
+                tokens += piece.token_ids
+                self.tokens[stream] += len(piece.token_ids)
+        return text, tokens, piece.finish_reason

@@ -1,0 +1,31 @@
+"""A short chaos run: each kind of fault, and those that once did harm. `make chaos` has more."""
+
+from tests.chaos.faults import Fault
+from tests.chaos.harness import under_load
+from tests.chaos.load import save_model
+
+FAULTS = [
+    # The driver's own lease is rolled back just before it ends the epoch.
+    Fault("reset", "leader", "switch", width=1, change=2, point=2, stall_s=1),
+    # A follower has rolled back, and then sees its epoch end with no other to follow.
+    Fault("reset", "follower", "switch", width=2, change=1, point=2, stall_s=1),
+    Fault("corrupt", "leader", "copy", width=1, change=2),
+    Fault("kill", "newcomer", "release", width=2, change="leader"),
+    Fault("kill", "leader", "switch", width=2, change=3, point=4),
+    Fault("kill", "newcomer", "prepare", width=3, change="follower", point=3),
+    Fault("freeze", "leader", "copy", width=3, change="follower", point=2, seconds=1),
+    # The survivors wait in a collective on a socket that nobody closes.
+    Fault("freeze", "follower", "outside", width=3, out_of_reach=True),
+    Fault("kill", "follower", "copy", width=3, change=2, point=1),
+    Fault("cut", "leader", "prepare", width=2, change=3, point=3, out_of_reach=True),
+    Fault("kill", "leader", "form", width=3, point=4),
+]
+
+
+async def test_no_request_is_lost_or_changed(tmp_path):
+    async with under_load(save_model(tmp_path)) as harness:
+        for fault in FAULTS:
+            print(fault)
+            assert await harness.suffer(fault), "the fault found no mark"
+    assert harness.resumes
+    assert harness.load.finished

@@ -1,0 +1,151 @@
+"""A real worker with hooks for faults. Workers are forked from a process that has imported this."""
+
+import ctypes
+import logging
+import os
+import socket
+import struct
+import threading
+from contextlib import contextmanager, suppress
+
+from elasticllm_worker import process
+from elasticllm_worker.peers import Peers
+from elasticllm_worker.reshape.driver import Reshape
+from elasticllm_worker.reshape.live import LiveReshape
+from elasticllm_worker.service import server, shards
+
+# The step that each of a driver's methods belongs to.
+STEP_OF = {
+    "_take_leases": "prepare",
+    "_prepare": "prepare",
+    "_copy": "copy",
+    "_switch": "switch",
+    "_release": "release",
+    "_finish": "release",
+}
+ENDS_ITS_STEP = ("_prepare", "_copy", "_switch")
+SO_ATTACH_FILTER, SO_DETACH_FILTER = 26, 27
+DROP_ALL = ctypes.create_string_buffer(struct.pack("HBBI", 0x06, 0, 0, 0))  # BPF: return 0
+
+
+def main(token, reports, orders, corrupt_next):
+    """It sends its address on `reports`, and then every point that a reshape of its own passes."""
+    logging.basicConfig(format=f"%(asctime)s worker[{os.getpid()}] %(levelname)s %(message)s")
+    logging.getLogger().addHandler(_ExitOnError(logging.ERROR))
+    threading.excepthook = lambda failed: logging.error("a thread failed", exc_info=failed[:3])
+    start_server = server.start_server
+
+    def start_and_report(*arguments):
+        started, address = start_server(*arguments)
+        reports.send(address)
+        return started, address
+
+    server.start_server = start_and_report
+    _report_points(reports)
+    _corrupt_chunks(corrupt_next)
+    threading.Thread(target=_obey, args=[orders], daemon=True).start()
+    process.run_worker(
+        host="127.0.0.1", port=0, token=token, gpu=0, shares_gpu=False, ready_fd=None
+    )
+
+
+class _ExitOnError(logging.Handler):
+    """No fault may take a path that the worker did not foresee. The harness sees the exit."""
+
+    def emit(self, record):
+        os._exit(70)
+
+
+def _report_points(reports):
+    """A point is either end of a step, or of a call within it. The driver waits at each."""
+    lock, steps, call = threading.Lock(), {}, Peers.call
+
+    def reach(peers, *, is_last=False):
+        if step := steps.get(peers):
+            with lock:
+                reports.send((*step, is_last))
+                reports.recv()
+
+    def call_between_points(peers, *arguments):
+        reach(peers)
+        reply = call(peers, *arguments)
+        reach(peers)
+        return reply
+
+    def between_points(name, method):
+        def run(driver, *arguments):
+            step = STEP_OF[name] if driver._current else "form"
+            steps[driver._peers] = step, driver._current, driver._target
+            try:
+                reach(driver._peers)
+                result = method(driver, *arguments)
+                is_last = name == "_finish" or (step != "form" and name in ENDS_ITS_STEP)
+                reach(driver._peers, is_last=is_last)
+                return result
+            finally:
+                del steps[driver._peers]
+
+        return run
+
+    Peers.call = call_between_points
+    for driver in (Reshape, LiveReshape):
+        for name in STEP_OF.keys() & vars(driver).keys():
+            setattr(driver, name, between_points(name, vars(driver)[name]))
+
+
+def _corrupt_chunks(corrupt_next):
+    export = shards.export_chunks
+
+    def export_corrupted(*arguments):
+        for chunk in export(*arguments):
+            if corrupt_next.value:
+                corrupt_next.value = False
+                chunk.data = bytes(byte ^ 0x40 for byte in chunk.data[:64]) + chunk.data[64:]
+            yield chunk
+
+    shards.export_chunks = export_corrupted
+
+
+def _obey(orders):
+    with suppress(EOFError):
+        while order := orders.recv():
+            if order == "reset":
+                _each_socket(_reset)
+                orders.send("done")
+                continue
+            _each_socket(_deafen)
+            orders.send("done")
+            while not orders.poll(0.05):  # gRPC opens new connections meanwhile
+                _each_socket(_deafen)
+            orders.recv()
+            _each_socket(lambda own: own.setsockopt(socket.SOL_SOCKET, SO_DETACH_FILTER, 0))
+            orders.send("done")
+    os._exit(1)  # the harness is gone
+
+
+def _each_socket(change):
+    """This process's own TCP sockets: gRPC's and gloo's. Any may close at any moment."""
+    for number in os.listdir("/proc/self/fd"):  # noqa: PTH208
+        with suppress(OSError), _borrowed(int(number)) as own:
+            if own.family != socket.AF_UNIX:
+                change(own)
+
+
+@contextmanager
+def _borrowed(descriptor):
+    own = socket.socket(fileno=descriptor)
+    try:
+        yield own
+    finally:
+        own.detach()
+
+
+def _reset(own):
+    if not own.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+        own.shutdown(socket.SHUT_RDWR)
+
+
+def _deafen(own):
+    """The kernel drops every packet for it, acknowledgements too, and tells nobody."""
+    program = struct.pack("HP", 1, ctypes.addressof(DROP_ALL))
+    own.setsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER, program)

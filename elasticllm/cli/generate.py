@@ -1,12 +1,14 @@
 """`elasticllm generate`: one streamed answer, with no server."""
 
 import asyncio
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from elasticllm.cli.flags import Devices, expand_options, parse_devices
+from elasticllm.cli.runs import newest_checkpoint
 from elasticllm.client.prompts import Chat, Prompt
 from elasticllm.core.options import EngineOptions
 from elasticllm.core.request import SamplingParams
@@ -38,6 +40,9 @@ def generate(
         repetition_penalty=repetition_penalty,
         seed=seed,
     )
+    if checkpoint := newest_checkpoint(Path(engine.model).expanduser(), use_mac=engine.use_mac):
+        typer.echo(f"Using {checkpoint}, from the newest run.", err=True)
+        engine = replace(engine, model=str(checkpoint))
     llm = AsyncLLM(
         **asdict(engine), tensor_parallel_size=tensor_parallel_size, devices=parse_devices(devices)
     )

@@ -66,17 +66,18 @@ def test_mistakes_fail_before_any_worker_starts():
     assert psutil.Process().children() == before
 
 
-def test_generate_prints_the_answer(tiny_chat_llama):
+def test_generate_prints_the_answer_of_the_newest_run(tiny_chat_llama, tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(tiny_chat_llama)
     prompt = tokenizer("Hello", return_tensors="pt")
     model = AutoModelForCausalLM.from_pretrained(tiny_chat_llama)
     tokens = model.generate(**prompt, max_new_tokens=5, do_sample=False)[0, -5:]
-    flags = "--prompt Hello --max_tokens 5 --temperature 0 --worker-memory 128MiB"
-    assert (
-        run("generate", tiny_chat_llama, *flags.split()).stdout == f"{tokenizer.decode(tokens)}\n"
-    )
+    flags = "--prompt Hello --max_tokens 5 --temperature 0 --worker-memory 128MiB --no-mac"
+    (tmp_path / "run-1").symlink_to(tiny_chat_llama)
+    result = run("generate", tmp_path, *flags.split())
+    assert result.stdout == f"{tokenizer.decode(tokens)}\n"
+    assert str(tmp_path / "run-1") in result.stderr
 
 
 async def test_the_gateway_command_finds_workers_by_name_and_drains():

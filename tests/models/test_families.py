@@ -47,7 +47,7 @@ def test_real_gpt2(bench):
     name = "openai-community/gpt2"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     prompts = tokenizer(["The capital of France is", "In the beginning was the"])["input_ids"]
-    assert_matches_at_widths(bench, name, prompts=prompts, num_shards=5)
+    assert_matches_at_widths(bench, name, prompts=prompts)
     assert bench.info.eos_token_ids == (tokenizer.eos_token_id,)
 
 

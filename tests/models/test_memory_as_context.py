@@ -40,8 +40,8 @@ def test_only_equal_prompts_share_cached_blocks(bench, model):
 
 
 def test_preemption_and_a_new_leader_retrieve_from_the_prompt_alone(bench, model):
-    bench.start(model.folder, num_gpu_blocks_override=16, enable_prefix_caching=False)
-    generation = bench.begin(random_prompts(2, 4, 3, 10), greedy(150, logprobs=0))
+    bench.start(model.folder, num_gpu_blocks_override=14, enable_prefix_caching=False)
+    generation = bench.begin(random_prompts(2, 4, 3, 10), greedy(70, logprobs=0))
     generation.wait_for_tokens(8)
     bench.reshape(bench.workers[1:])
     model.assert_outputs(generation.result())
@@ -79,8 +79,9 @@ def test_limits_count_a_requests_own_tokens(bench, model, options, room):
 
 
 def test_without_its_memory_it_is_the_plain_llama(bench, model, tiny_llama):
-    bench.start(model.folder)
+    bench.start(model.folder, num_shards=3)
     with_memory = bench.info
+    bench.reset()
     assert_matches_at_widths(bench, model.folder, tiny_llama, use_mac=False)
     assert with_memory.max_model_len == bench.info.max_model_len - ROWS
     assert with_memory.model_id != bench.info.model_id

@@ -87,8 +87,8 @@ def assert_output(output, logits):
 
 
 def assert_matches_at_widths(bench, folder, reference=None, *, prompts=None, **options):
-    """At width 1 and at 3, which is uneven. Each worker reads its own shards from the files."""
-    for width in (1, 3):
-        bench.reset()
-        bench.start(folder, width, **SMALL_STEPS | options)
-        assert_matches(bench, reference or folder, prompts)
+    """At width 1, and with 3 shards on 2 other workers. Each reads its own from the files."""
+    bench.start(folder, num_shards=3, **SMALL_STEPS | options)
+    assert_matches(bench, reference or folder, prompts)
+    bench.form(bench.workers[1:])
+    assert_matches(bench, reference or folder, prompts)

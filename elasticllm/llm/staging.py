@@ -78,15 +78,14 @@ def _write(folder: Path, tensors: NamedTensors) -> None:
 def _checked(pair: object) -> "tuple[str, Tensor]":
     import torch
 
-    match pair:
-        case (str(name), torch.Tensor() as tensor):
-            if tensor.is_meta or tensor.layout != torch.strided or hasattr(tensor, "full_tensor"):
-                raise InvalidArgumentError(
-                    f"{name} must be a whole, dense tensor with values: of a DTensor, give its "
-                    "full_tensor()",
-                    param="weights",
-                )
-            dtype = str(tensor.dtype).removeprefix("torch.")
-            check_choice(f"the dtype of {name}", dtype, (*ITEM_BYTES, "float64"))
-            return name, tensor
-    refuse("each of weights", "a name and a torch tensor", pair)
+    name, tensor = pair if isinstance(pair, tuple | list) and len(pair) == 2 else (None, None)
+    if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
+        refuse("each of weights", "a name and a torch tensor", pair)
+    if tensor.is_meta or tensor.layout != torch.strided or hasattr(tensor, "full_tensor"):
+        raise InvalidArgumentError(
+            f"{name} must be a whole, dense tensor with values: of a DTensor, give full_tensor()",
+            param="weights",
+        )
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    check_choice(f"the dtype of {name}", dtype, (*ITEM_BYTES, "float64"))
+    return name, tensor

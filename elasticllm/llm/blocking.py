@@ -85,8 +85,8 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer one conversation, or a list of them.
 
-        `template_options` are `chat_template`, `chat_template_kwargs`, `add_generation_prompt` and
-        `continue_final_message`.
+        `template_options` are `tools`, `chat_template`, `chat_template_kwargs`,
+        `add_generation_prompt` and `continue_final_message`.
         """
         several = bool(messages) and isinstance(messages[0], list | tuple)
         chats = [

@@ -8,12 +8,14 @@ import grpc
 
 from elasticllm.rpc.channel import open_channel
 from elasticllm.rpc.chunks import CHUNK_BYTES
+from elasticllm_worker.heap import keep_freed_pages
 
 STREAMS = 4
 CHUNKS = 400
 
 
 def _serve(ports: multiprocessing.Queue) -> None:
+    keep_freed_pages()
     chunk = bytes(CHUNK_BYTES)
     send = grpc.unary_stream_rpc_method_handler(lambda *_: iter([chunk] * CHUNKS))
     handlers = [grpc.method_handlers_generic_handler("bare", {"Send": send})]
@@ -29,6 +31,7 @@ def _receive(address: str) -> int:
 
 
 def bytes_per_second() -> float:
+    keep_freed_pages()  # as the workers do
     spawn = multiprocessing.get_context("spawn")
     server = spawn.Process(target=_serve, args=(ports := spawn.Queue(),))
     server.start()

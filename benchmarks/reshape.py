@@ -1,4 +1,4 @@
-"""What live requests see of a reshape: round trips between widths 1 and 2, on a warm spare.
+"""What live requests see of a reshape: from width 1 to 2, onto a warm spare.
 
 python -m benchmarks.reshape          # one GPU: the Llama-3-8B shape, 64 requests of 1,000 tokens
 python -m benchmarks.reshape --cpu    # SmolLM2-135M, 8 requests of 100 tokens
@@ -55,7 +55,7 @@ class Load:
         await asyncio.wait(self._tasks)
 
 
-async def main(cpu: bool, grpc: bool, round_trips: int) -> None:
+async def main(cpu: bool, grpc: bool, times: int) -> None:
     if grpc:
         os.environ["ELASTICLLM_NO_CUDA_IPC"] = "1"
         print(f"four bare gRPC streams: {bytes_per_second() / 1e9:.2f} GB/s")
@@ -76,22 +76,23 @@ async def main(cpu: bool, grpc: bool, round_trips: int) -> None:
         **options,
     ) as llm:
         pauses = []
-        for _ in range(round_trips):
+        for _ in range(times):
             load = Load(llm, count, length)  # anew, so that the requests keep about their length
-            pauses += [await measure(llm, load, width) for width in (2, 1)]
+            pauses.append(await measure(llm, load))
             await load.stop()
+            await llm.reshape(1)
     print(f"pause: median {1000 * median(pauses):.1f} ms, worst {1000 * max(pauses):.1f} ms")
 
 
-async def measure(llm: AsyncLLM, load: Load, width: int) -> float:
+async def measure(llm: AsyncLLM, load: Load) -> float:
     before = median(await load.steps(SETTLE_STEPS))
     start = time.perf_counter()
-    report = await llm.reshape(width)
+    report = await llm.reshape(2)
     after = median(await load.steps(SETTLE_STEPS))
     moving_s = report.duration_s - report.prepare_s
     copying = load.steps_between(start + report.prepare_s, start + report.prepare_s + report.copy_s)
     print(
-        f"to {width}: pause {1000 * report.pause_s:.1f} ms; prepare {report.prepare_s:.2f} s; "
+        f"pause {1000 * report.pause_s:.1f} ms; prepare {report.prepare_s:.2f} s; "
         f"copy to release {moving_s:.2f} s ({report.bytes_moved / moving_s / 1e9:.2f} GB/s); steps "
         f"{1000 * before:.1f} ms before, {1000 * mean(copying or [nan]):.1f} in the copy, "
         f"{1000 * after:.1f} after, {1000 * max(load.steps_between(start, inf)):.1f} at worst",
@@ -104,5 +105,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", action="store_true")
     parser.add_argument("--grpc", action="store_true")
-    parser.add_argument("--round-trips", type=int, default=10)
+    parser.add_argument("--times", type=int, default=20)
     asyncio.run(main(**vars(parser.parse_args())))

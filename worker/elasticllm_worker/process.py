@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from elasticllm_worker import host as machine
+from elasticllm_worker.heap import keep_freed_pages
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +58,7 @@ def exit_with(parent: int) -> None:
 def _set_up(host: str, shares_gpu: bool) -> None:
     sys.setswitchinterval(0.0005)  # the engine thread must not wait long for a busy gRPC thread
     machine.stop_preempting()
+    keep_freed_pages()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # prints every thread's stack
     settings = {

@@ -25,9 +25,9 @@ from elasticllm_proto.v1 import peer_pb2 as peer_pb
 from elasticllm_proto.v1 import worker_pb2 as pb
 from elasticllm_worker import host
 from elasticllm_worker.device import open_device
+from elasticllm_worker.heap import trim_heap
 from elasticllm_worker.loading.model import LoadedModel
 from elasticllm_worker.membership import Membership
-from elasticllm_worker.memory.pages import trim_heap
 from elasticllm_worker.peers import Peers
 from elasticllm_worker.reshape.lease import Lease
 from elasticllm_worker.sleep.sleeper import Sleeper

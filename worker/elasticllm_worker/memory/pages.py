@@ -61,9 +61,3 @@ class HostRegion:
 
     def close(self) -> None:
         _libc.munmap(self._base, self._size)
-
-
-def trim_heap() -> None:
-    """Return what a transfer's buffers left in glibc's heap. Other C libraries lack the call."""
-    if hasattr(_libc, "malloc_trim"):
-        _libc.malloc_trim(0)

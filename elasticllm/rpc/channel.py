@@ -11,14 +11,16 @@ from elasticllm.rpc.tls import SERVER_NAME, configured_ca
 TOKEN_VARIABLE = "ELASTICLLM_TOKEN"  # never a flag: arguments show in the process list
 WORKER_PORT = 50051
 MAX_MESSAGE_BYTES = 256 << 20
+SILENCE_MS = 6000
 
 # Pings notice a peer that is frozen or cut off. gRPC answers them in its own threads, so a worker
-# in a long step is not taken for one.
+# in a long step is not taken for one. Workers must give up on a peer before the controller does
+# (LOST_AFTER_S), or one that it has written off could come back and complete a reshape.
 SHARED_OPTIONS: list[tuple[str, int]] = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.keepalive_time_ms", 2000),
-    ("grpc.keepalive_timeout_ms", 7000),
-    ("grpc.http2.ping_timeout_ms", 7000),
+    ("grpc.keepalive_time_ms", 1000),
+    ("grpc.keepalive_timeout_ms", SILENCE_MS),
+    ("grpc.http2.ping_timeout_ms", SILENCE_MS),
     ("grpc.http2.max_pings_without_data", 0),
 ]
 _CLIENT_OPTIONS = [
@@ -27,7 +29,7 @@ _CLIENT_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     # Despite its name, the time allowed for connecting, in which no ping can notice anything.
-    ("grpc.min_reconnect_backoff_ms", 8000),
+    ("grpc.min_reconnect_backoff_ms", SILENCE_MS),
     ("grpc.use_local_subchannel_pool", 1),  # a connection of its own for each channel
 ]
 _TLS_OPTIONS = [*_CLIENT_OPTIONS, ("grpc.ssl_target_name_override", SERVER_NAME)]

@@ -140,7 +140,7 @@ class Sample:
         tokenizer = self.model.tokenizer if self._detokenizer else None
 
         def entry(token: int, logprob: float, rank: int) -> Logprob:
-            return Logprob(logprob, rank, tokenizer.decode([token]) if tokenizer else None)
+            return Logprob(logprob, rank, tokenizer.token_text(token) if tokenizer else None)
 
         places = []
         for index, token in enumerate(tokens, start):

@@ -1,9 +1,11 @@
 """The model's tokenizer, built from files that a worker sends, so it needs no model volume."""
 
 import asyncio
+import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,10 @@ from elasticllm_proto.v1 import worker_pb2 as pb
 
 FETCH_TIMEOUT_S = 300.0
 _BRIEF_TEXT = 2000  # characters that are encoded faster than a thread is woken
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# A byte-level vocabulary writes a visible byte as itself, and the others in order from U+0100.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_HIDDEN = dict(enumerate(sorted(set(range(0x100)).difference(_VISIBLE)), 0x100))
 
 
 def import_auto_tokenizer() -> Any:
@@ -67,6 +73,8 @@ class Tokenizer:
             raise ValueError("they hold no vocabulary")
         self.longest_token = max(map(len, vocabulary))
         self.fingerprint = xxhash.xxh3_64_hexdigest(definition.encode())
+        self._lead = self._backend.encode("a", add_special_tokens=False).ids
+        self._lead_length = len(self.decode(self._lead))
 
     async def encode(self, text: str, *, add_special_tokens: bool, param: str) -> list[int]:
         try:
@@ -88,6 +96,21 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int]) -> str:
         text: str = self._backend.decode(token_ids, False)
         return text
+
+    def token_text(self, token: int) -> str:
+        """As it reads within a text. Decoded alone, it might lose its leading space."""
+        return self.decode([*self._lead, token])[self._lead_length :]
+
+    def token_bytes(self, token: int) -> bytes:
+        """Exact also for a token that holds part of a character."""
+        text = self.token_text(token)
+        if "\ufffd" in text:
+            spelling: str = self._backend.id_to_token(token)
+            if byte := _BYTE_TOKEN.fullmatch(spelling):
+                return bytes.fromhex(byte[1])
+            with suppress(UnicodeEncodeError):  # the token really holds U+FFFD
+                return spelling.translate(_HIDDEN).encode("latin-1")
+        return text.encode()
 
     async def render_chat(self, chat: Chat) -> str:
         """`transformers` runs the template in Jinja's immutable sandbox."""

@@ -109,7 +109,7 @@ class Answer(Response):
             self._jobs.append(job)
             for sample in job.samples:
                 choice = (
-                    ChatChoice(body, call_format)
+                    ChatChoice(body, sample, call_format)
                     if isinstance(body, ChatBody)
                     else CompletionChoice(body, job, sample)
                 )

@@ -38,7 +38,7 @@ class CompletionChoice:
 
     def _logprobs(self, tokens: list[int], places: list[TokenLogprobs | None]) -> Json:
         tokenizer = self._sample.model.tokenizer
-        names = [_name(token, tokenizer.decode([token]) if tokenizer else None) for token in tokens]
+        names = [_name(t, tokenizer.token_text(t) if tokenizer else None) for t in tokens]
         offsets = []
         for name in names:
             offsets.append(self._offset)
@@ -62,8 +62,9 @@ class ChatChoice:
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody, call_format: CallFormat | None) -> None:
+    def __init__(self, body: ChatBody, sample: Sample, call_format: CallFormat | None) -> None:
         self._key = "delta" if body.stream else "message"
+        self._tokenizer = sample.model.require_tokenizer("messages")
         self._top = body.top_logprobs
         self._role = {"role": "assistant"}
         self._calls = body.call_reader(call_format)
@@ -75,8 +76,8 @@ class ChatChoice:
         if output.logprobs is None:
             return choice
         entries = [
-            _entry(token, place[token])
-            | {"top_logprobs": [_entry(*other) for other in _ranked(place)[: self._top]]}
+            self._entry(token, place[token])
+            | {"top_logprobs": [self._entry(*other) for other in _ranked(place)[: self._top]]}
             for token, place in zip(output.token_ids, output.logprobs, strict=True)
         ]
         return choice | {"logprobs": {"content": entries}}
@@ -93,10 +94,9 @@ class ChatChoice:
             calls = [{"index": index, **call} for index, call in enumerate(calls, first)]
         return {**role, "content": text or None, "tool_calls": calls}
 
-
-def _entry(token: int, logprob: Logprob) -> Json:
-    name = _name(token, logprob.decoded_token)
-    return {"token": name, "logprob": _value(logprob), "bytes": list(name.encode())}
+    def _entry(self, token: int, logprob: Logprob) -> Json:
+        spelled = list(self._tokenizer.token_bytes(token))
+        return {"token": logprob.decoded_token, "logprob": _value(logprob), "bytes": spelled}
 
 
 def _ranked(place: TokenLogprobs) -> list[tuple[int, Logprob]]:

@@ -1,5 +1,7 @@
 """Request bodies. Types are checked here, and ranges by `SamplingParams`."""
 
+# ruff: noqa: RUF012  (Body declares `idle` a class variable)
+
 from dataclasses import fields
 from typing import Any, Literal, Self
 
@@ -65,7 +67,8 @@ class GenerateBody(ModelBody, Structure):
                 values["logit_bias"] = {int(token): b for token, b in self.logit_bias.items()}
             except ValueError:
                 refuse("logit_bias", "keyed by token ids", list(self.logit_bias))
-        return SamplingParams(**values | own | {"structured_outputs": self.structure()})
+        values["structured_outputs"] = self.structure()
+        return SamplingParams(**values | own)
 
 
 class CompletionBody(GenerateBody):

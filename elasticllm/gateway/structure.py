@@ -1,5 +1,7 @@
 """The two ways in which a body asks for JSON: OpenAI's and vLLM's."""
 
+# ruff: noqa: RUF012  (Body declares `idle` a class variable)
+
 from typing import Any, Literal
 
 from pydantic import Field

@@ -1,4 +1,4 @@
-"""Calls that the model decides on. The mock worker repeats its prompt, which is the last message."""
+"""Calls that the model decides on. The mock worker repeats its prompt: the last message."""
 
 import httpx
 import openai

@@ -1,17 +1,4 @@
-import pytest
 
-from tests.support.workers import Bench
+from tests.support.workers import bench_fixtures
 
-
-@pytest.fixture(scope="package")
-def _workers():
-    bench = Bench(4)
-    yield bench
-    bench.close()
-
-
-@pytest.fixture
-def bench(_workers):
-    """Four running workers with no model."""
-    _workers.reset()
-    return _workers
+_workers, bench = bench_fixtures(4, "package")

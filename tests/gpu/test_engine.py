@@ -9,24 +9,13 @@ from elasticllm_worker.device import CudaDevice
 from tests.support import scenarios
 from tests.support.checkpoints import save_tiny_llama
 from tests.support.reference import assert_greedy, random_prompts
-from tests.support.workers import Bench, greedy
+from tests.support.workers import bench_fixtures, greedy
 
 pytestmark = pytest.mark.gpu
 SMALL = {"device": "cuda", "worker_memory": "256MiB"}
 DUMMY_8B = {"load_format": "dummy", "dtype": "bfloat16", "worker_memory": "16GiB"}
 
-
-@pytest.fixture(scope="module")
-def _workers():
-    bench = Bench(4)
-    yield bench
-    bench.close()
-
-
-@pytest.fixture
-def bench(_workers):
-    _workers.reset()
-    return _workers
+_workers, bench = bench_fixtures(4, "module")
 
 
 @pytest.mark.parametrize(

@@ -5,23 +5,12 @@ import pytest
 from tests.support.families import SMALL_STEPS, assert_matches, save_family
 from tests.support.memory_as_context import MemoryModel
 from tests.support.reference import random_prompts
-from tests.support.workers import Bench, greedy
+from tests.support.workers import bench_fixtures, greedy
 
 pytestmark = pytest.mark.gpu
 SMALL = {"device": "cuda", "worker_memory": "256MiB"}
 
-
-@pytest.fixture(scope="module")
-def _worker():
-    bench = Bench(1)
-    yield bench
-    bench.close()
-
-
-@pytest.fixture
-def bench(_worker):
-    _worker.reset()
-    return _worker
+_workers, bench = bench_fixtures(1, "module")
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "opt", "opt-350m", "gpt2"])

@@ -2,20 +2,9 @@ import shutil
 
 import pytest
 
-from tests.support.workers import Bench
+from tests.support.workers import bench_fixtures
 
-
-@pytest.fixture(scope="package")
-def _three_workers():
-    bench = Bench(3)
-    yield bench
-    bench.close()
-
-
-@pytest.fixture
-def bench(_three_workers):
-    _three_workers.reset()
-    return _three_workers
+_workers, bench = bench_fixtures(3, "package")
 
 
 @pytest.fixture

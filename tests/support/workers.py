@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 import grpc
+import pytest
 
 from elasticllm.core.layout import Layout, Member, plan_layout
 from elasticllm.core.options import EngineOptions
@@ -155,6 +156,23 @@ class Bench:
 
     def generate(self, prompts, params):
         return [output.tokens for output in self.begin(prompts, params).result()]
+
+
+def bench_fixtures(count, scope):
+    """The processes, shared within `scope`, and `bench`, which has them with no model loaded."""
+
+    @pytest.fixture(scope=scope)
+    def _workers():
+        bench = Bench(count)
+        yield bench
+        bench.close()
+
+    @pytest.fixture
+    def bench(_workers):
+        _workers.reset()
+        return _workers
+
+    return _workers, bench
 
 
 def greedy(max_tokens, **fields):

@@ -60,7 +60,7 @@ def children(worker):
 
 def test_requests_without_a_grammar_start_nothing(bench):
     bench.generate(PROMPTS, greedy(2))
-    assert not children(bench.workers[1])
+    assert not children(bench.leader)
     assert "llguidance" not in Path(f"/proc/{bench.leader.process.pid}/maps").read_text()
 
 

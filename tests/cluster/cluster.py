@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -74,12 +75,18 @@ def state_folder():
     return Path(os.environ["K8S_STATE_DIR"])
 
 
-def operator_process():
+def process_in(pod):
+    """The process of a pod of this cluster, given its name or the start of it."""
     cluster = psutil.Process(int((state_folder() / "init.pid").read_text().split()[0]))
     for process in cluster.children(recursive=True):
-        if process.name() == "elasticllm" and "operator" in process.cmdline():
-            return process
-    raise AssertionError("the operator is not running")
+        with suppress(psutil.NoSuchProcess):
+            if process.name() == "elasticllm" and process.environ()["HOSTNAME"].startswith(pod):
+                return process
+    raise AssertionError(f"{pod} is not running")
+
+
+def operator_process():
+    return process_in("elasticllm-operator")
 
 
 def operator_writes(namespace):

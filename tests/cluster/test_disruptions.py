@@ -14,6 +14,7 @@ from tests.cluster.cluster import (
     install_chart,
     kubectl,
     operator_process,
+    process_in,
     set_gpus,
     wait_for,
 )
@@ -66,8 +67,10 @@ def test_deleting_every_worker_pod_at_once_moves_the_group_and_killing_one_mends
         assert group_name(second) == group_name(first), "the group was lost, not moved"
 
         victim = members(second)[0]["pod"]
-        chat.kubectl("delete", "pod", victim, "--force", "--grace-period=0")
+        process_in(victim).kill()
         third = chat.settle([2], lambda status: victim not in pod_names(status))
+    assert members(second)[1]["pod"] in pod_names(third)
+    assert "Warning" in {event["type"] for event in chat.events()}
     assert chat.wait_for_pods(2).keys() == pod_names(third)
 
 
@@ -107,7 +110,7 @@ def test_helm_upgrade_under_load_updates_the_definition_and_touches_no_worker(ch
         install_chart("operator.resources.requests.cpu=101m")
         assert operator_process() != operator
         assert get(crd)["spec"]["names"]["shortNames"] == ["ellm"]
-        chat.patch(spares=0, scheduleTimeoutSeconds=301)
+        chat.patch(scheduleTimeoutSeconds=301)
         assert chat.settle([1])["groups"] == before["groups"]
 
 

@@ -23,7 +23,7 @@ def test_a_rollout_with_no_room_waits_unless_it_may_replace_in_place(chat):
     old = chat.create_tiny().settle([1])
     with Traffic(old["url"]):
         chat.patch(engine={"maxNumSeqs": 8})
-        chat.wait_for_reason("Degraded", "RolloutBlocked")
+        chat.wait_for_reason("Progressing", "Unschedulable")
         assert pod_names(chat.status()) == pod_names(old)
 
         chat.patch(rolloutStrategy="ReplaceInPlace")

@@ -64,7 +64,7 @@ def test_a_request_starts_a_model_that_is_scaled_to_zero(chat):
 
 
 def test_a_spare_takes_shards_when_the_cache_is_short_and_an_idle_model_writes_nothing(chat):
-    chat.create_tiny(tensorParallel={"max": 2}, spares=1, engine={"workerMemory": "64MiB"})
+    chat.create_tiny(tensorParallel={"max": 2}, spares=1, engine={"workerMemory": "52MiB"})
     before = chat.settle([1], lambda status: status["spares"] == 1)
     pods, writes = set(chat.pods()), operator_writes(chat.namespace)
     assert any("/pods" in write for write in writes)

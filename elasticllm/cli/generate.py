@@ -31,6 +31,9 @@ def generate(
         int, typer.Option("--tensor-parallel-size", "--tp", "-tp", help="The width.")
     ] = 1,
     devices: Devices = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Let the tokenizer run its own code.")
+    ] = False,
 ) -> None:
     """Load a model and stream one answer."""
     params = SamplingParams(
@@ -44,7 +47,10 @@ def generate(
         typer.echo(f"Using {checkpoint}, from the newest run.", err=True)
         engine = replace(engine, model=str(checkpoint))
     llm = AsyncLLM(
-        **asdict(engine), tensor_parallel_size=tensor_parallel_size, devices=parse_devices(devices)
+        **asdict(engine),
+        tensor_parallel_size=tensor_parallel_size,
+        devices=parse_devices(devices),
+        trust_remote_code=trust_remote_code,
     )
     content = Chat(messages=[{"role": "user", "content": prompt}]) if chat else prompt
     asyncio.run(_stream(llm, content, params))

@@ -23,6 +23,7 @@ def call(url: str, api_key: str | None, route: str, body: dict[str, Any] | None 
             json=body,
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
             timeout=httpx.Timeout(30, read=None) if body else 30,
+            trust_env=False,  # as replay: a proxy is for the outside world
         )
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise UnavailableError(

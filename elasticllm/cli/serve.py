@@ -32,7 +32,7 @@ def serve(
     max_tp: Annotated[
         int | None,
         _scaling(
-            "The largest width. As many as this machine has room for.",
+            "The largest width. The GPUs, or 4 on a CPU with --worker-memory.",
             *("--max-tp", "--max-tensor-parallel-size"),
         ),
     ] = None,

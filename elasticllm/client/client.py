@@ -58,7 +58,7 @@ class Client:
         self._skip_tokenizer_init = skip_tokenizer_init
         self._trust_remote_code = trust_remote_code
         self._one_model = one_model
-        self._seeds = random.Random(seed)
+        self._seeds = random.Random(seed if seed is None else int(seed))
         self._loading: dict[str, asyncio.Task[None]] = {}
         self._model_waiters: set[asyncio.Future[Model]] = set()
         self._served_at = -float("inf")
@@ -131,12 +131,13 @@ class Client:
         if params.stop_strings:
             model.require_tokenizer("stop")
         text, token_ids = await model.tokenize(prompt, add_special_tokens=add_special_tokens)
-        seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
+        seed = self._seeds.getrandbits(63) if params.seed is None else int(params.seed)
         unique = uuid.uuid4().hex[:16]  # callers choose their ids, and leaders are shared
         samples = []
         for index in range(params.n):
             own = copy.copy(params)
             own.n, own.seed = 1, (seed + index) % 2**63
+            own.stop_token_ids = model.stop_token_ids(params)
             request = Request(
                 request_id=f"{unique}-{index}", prompt_token_ids=token_ids, params=own
             )

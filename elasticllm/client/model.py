@@ -1,11 +1,12 @@
 """A model that workers serve, as far as a client needs to know it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from elasticllm.client.prompts import Chat, Prompt, unwrap
 from elasticllm.client.tokenizer import Tokenizer
 from elasticllm.core.errors import InvalidArgumentError
-from elasticllm.core.request import Request
+from elasticllm.core.request import Request, SamplingParams
 from elasticllm.core.stats import ModelInfo
 
 
@@ -27,6 +28,14 @@ class Model:
         if self.tokenizer and other.tokenizer:
             return self.tokenizer.fingerprint == other.tokenizer.fingerprint
         return self.info.vocab_size == other.info.vocab_size
+
+    def stop_token_ids(self, params: SamplingParams) -> list[int] | None:
+        """With the tokenizer's end token, which fine-tuning often leaves out of the config."""
+        end: Any = self.tokenizer.pretrained.eos_token_id if self.tokenizer else None
+        known = end is None or end in self.info.eos_token_ids or end >= self.info.vocab_size
+        if known or params.ignore_eos:
+            return params.stop_token_ids
+        return [*(params.stop_token_ids or ()), end]
 
     def check(self, request: Request) -> None:
         request.check(

@@ -20,6 +20,8 @@ from elasticllm.core.errors import (
 # Suspects run one at a time until they get a token, so that only the guilty one loses more.
 SUSPECT_LOSSES = 2
 FATAL_LOSSES = 5
+# A leader starts requests in order, so those further back in its queue are not to blame.
+SUSPECTS_PER_LOSS = 1024
 
 log = logging.getLogger(__name__)
 
@@ -96,6 +98,7 @@ class Router:
         """Return whether the sample needs holding no longer."""
         is_suspect = sample.losses >= SUSPECT_LOSSES
         if is_suspect and self._another_suspect_runs(sample):
+            sample.waiting_since = time.monotonic()  # for its turn, and not for a group
             return False
         tokens = sample.request.full_length
         group = choose_group(self._groups_for(sample), tokens)
@@ -171,8 +174,8 @@ class Router:
 
     def _recover(self, samples: list[Sample], error: ElasticLLMError) -> None:
         resumed = []
-        for sample in samples:
-            sample.losses += 1
+        for place, sample in enumerate(samples):
+            sample.losses += place < SUSPECTS_PER_LOSS or not isinstance(error, UnavailableError)
             if sample.losses > 1 and not isinstance(error, UnavailableError):
                 sample.fail(error)  # a refusal that fresh stats did not cure
             elif sample.losses >= FATAL_LOSSES:

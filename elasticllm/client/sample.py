@@ -38,6 +38,7 @@ class Sample:
         params = request.params
         self._logprobs: dict[int, pb.Logprobs] = {}
         self._prompt_logprobs: list[TokenLogprobs | None] = []
+        self._output_logprobs: list[TokenLogprobs] = []
         self._pieces: list[str] = []
         self._taken_pieces = self._taken_tokens = 0
         self._stop_tokens = set(params.stop_token_ids or ())
@@ -120,8 +121,10 @@ class Sample:
             stop_reason=self.stop_reason,
         )
         if self.request.params.logprobs is not None:
-            start = len(self.request.prompt_token_ids) + first_token
-            output.logprobs = self._logprobs_of(output.token_ids, start)
+            known = len(self._output_logprobs)
+            start = len(self.request.prompt_token_ids) + known
+            self._output_logprobs += self._logprobs_of(self.tokens[known:], start)
+            output.logprobs = self._output_logprobs[first_token:]
             output.cumulative_logprob = sum(
                 place[token].logprob
                 for token, place in zip(output.token_ids, output.logprobs, strict=True)

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import tempfile
+import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -23,11 +24,13 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # A byte-level vocabulary writes a visible byte as itself, and the others in order from U+0100.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _HIDDEN = dict(enumerate(sorted(set(range(0x100)).difference(_VISIBLE)), 0x100))
+_importing = threading.Lock()
 
 
 def import_auto_tokenizer() -> Any:
     """Takes seconds, so callers that start workers do it meanwhile."""
-    from transformers import AutoTokenizer
+    with _importing:  # its lazy module is not safe to enter from two threads
+        from transformers import AutoTokenizer
 
     return AutoTokenizer
 
@@ -61,6 +64,8 @@ def _load(files: Mapping[str, bytearray], trust_remote_code: bool) -> "Tokenizer
 class Tokenizer:
     def __init__(self, pretrained: Any) -> None:
         self.pretrained = pretrained
+        if not hasattr(pretrained, "backend_tokenizer"):
+            raise ValueError(f"{type(pretrained).__name__} is not built on the tokenizers library")
         # A copy, because transformers leaves a caller's truncation setting in its own.
         definition = pretrained.backend_tokenizer.to_str()
         self._backend = type(pretrained.backend_tokenizer).from_str(definition)

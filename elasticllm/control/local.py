@@ -21,7 +21,8 @@ CPU_MAX_WIDTH = 4
 
 def default_max_width(options: EngineOptions, devices: Sequence[int] | None = None) -> int:
     """The model may have fewer shards than this, so set `Spec.clamp_max_width` with it."""
-    return len(choose_gpus(options, devices)) or CPU_MAX_WIDTH
+    # A CPU worker with no budget of its own may take most of the machine's memory.
+    return len(choose_gpus(options, devices)) or (CPU_MAX_WIDTH if options.worker_memory else 1)
 
 
 class LocalDeployment:

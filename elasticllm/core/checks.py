@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import NoReturn
 
@@ -23,10 +24,11 @@ def check_number(
     name: str, value: object, low: float, high: float = math.inf, *, above: bool = False
 ) -> None:
     """Accept a finite number in [low, high], or in (low, high] with `above`."""
-    if isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 1e300:
-        number = float(value)
-        if (number > low if above else number >= low) and number <= high:
-            return
+    if isinstance(value, Real) and not isinstance(value, bool):
+        with suppress(OverflowError):
+            number = float(value)
+            if math.isfinite(number) and low <= number <= high and not (above and number == low):
+                return
     limit = "" if high == math.inf else f" and at most {high:g}"
     refuse(name, f"a number {'above' if above else 'of at least'} {low:g}{limit}", value)
 

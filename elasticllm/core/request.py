@@ -136,8 +136,8 @@ class Request:
             (max_model_len, "the model's context is", "raise max_model_len"),
             (
                 cache_tokens,
-                "even at the largest width the KV cache holds",
-                "allow a larger width or more worker memory",
+                "even at the largest width that it may grow to, the KV cache holds",
+                "allow a larger width (with autoscaling off, reshape) or more worker memory",
             ),
         ):
             if self.full_length > limit:

@@ -81,7 +81,7 @@ class AsyncLLM:
         self._starting: asyncio.Task[None] | None = None
         self._finalizer: Any = None
         self._request_ids = itertools.count()
-        self._streaming: dict[str, Job] = {}
+        self._aborts: dict[str, asyncio.Future[None]] = {}  # of the open streams
 
     async def start(self) -> None:
         """Return once the model serves."""
@@ -124,19 +124,22 @@ class AsyncLLM:
         delta: bool = False,
     ) -> AsyncIterator[RequestOutput]:
         """Yield the output so far whenever it has grown or, with `delta`, only what is new."""
-        job = await self._prepare(prompt, sampling_params, request_id)
-        await self._training.admit()
-        if self._streaming.setdefault(job.request_id, job) is not job:
+        request_id = str(next(self._request_ids)) if request_id is None else request_id
+        if request_id in self._aborts:
             raise InvalidArgumentError(f"request {request_id!r} still runs", param="request_id")
+        aborted = self._aborts[request_id] = asyncio.get_running_loop().create_future()
         try:
+            job = await self._prepare(prompt, sampling_params, request_id)
+            await self._training.admit()
             with self._client.run([job], stream=True) as generation:
+                aborted.add_done_callback(lambda _: job.abort())
                 async for _ in generation:
                     output = job.output(delta=delta)
                     yield output
                     if output.finished:
                         return
         finally:
-            del self._streaming[job.request_id]
+            del self._aborts[request_id]
 
     def chat(
         self,
@@ -153,8 +156,8 @@ class AsyncLLM:
 
     async def abort(self, request_id: str) -> None:
         """End a request's stream with the finish reason "abort"."""
-        if job := self._streaming.get(request_id):
-            job.abort()
+        if (aborted := self._aborts.get(request_id)) and not aborted.done():
+            aborted.set_result(None)
 
     async def reshape(self, tensor_parallel_size: int) -> ReshapeReport:
         """Change the width while requests run. Returns once the old memory is released."""

@@ -9,6 +9,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from elasticllm.client.outputs import RequestOutput
 from elasticllm.client.prompts import Chat, Prompt
+from elasticllm.core.checks import refuse
 from elasticllm.core.errors import InvalidArgumentError
 from elasticllm.core.request import SamplingParams
 from elasticllm.core.stats import ReshapeReport
@@ -88,6 +89,8 @@ class LLM:
         `template_options` are `tools`, `chat_template`, `chat_template_kwargs`,
         `add_generation_prompt` and `continue_final_message`.
         """
+        if not isinstance(messages, list | tuple):
+            refuse("messages", "a list of messages, or a list of such lists", messages)
         several = bool(messages) and isinstance(messages[0], list | tuple)
         chats = [
             Chat(messages=m, **template_options) for m in (messages if several else [messages])

@@ -1,9 +1,11 @@
 import asyncio
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from elasticllm import SamplingParams
+from elasticllm.client import router
 from elasticllm.core.errors import (
     ElasticLLMError,
     FailedPreconditionError,
@@ -11,7 +13,7 @@ from elasticllm.core.errors import (
     UnavailableError,
 )
 from elasticllm.core.stats import GroupStats, ReshapeReport
-from tests.support.mock_worker import MODEL, byte_tokenizer_files, repeated, until
+from tests.support.mock_worker import EOS, MODEL, byte_tokenizer_files, repeated, until
 
 PROMPT = list(range(40, 57))
 
@@ -253,3 +255,33 @@ async def test_status_is_fresh_and_keeps_the_reshapes_of_lost_groups(fleet):
     status = await client.status()
     assert [group["name"] for group in status["groups"]] == ["re-formed"]
     assert [(r["from"], r["to"], r["pause_s"]) for r in status["reshapes"]] == [([1], [2], 0.5)]
+
+
+async def test_requests_deep_in_the_queue_are_no_suspects(fleet, monkeypatch):
+    monkeypatch.setattr(router, "SUSPECTS_PER_LOSS", 2)
+    worker = await fleet.worker()
+    worker.poison = 200
+    client = await fleet.client(skip_tokenizer_init=True)
+    _, poisoned = await submit(client, [[200]])
+    jobs, queued = await submit(client, [PROMPT] * 6)
+    await until(lambda: client.router.resumes >= 7)
+    assert [job.samples[0].losses for job in jobs[1:]] == [0] * 5
+    with pytest.raises(ElasticLLMError, match="given up"):
+        await poisoned
+    assert await queued == [repeated(PROMPT, 30)] * 6
+
+
+async def test_the_tokenizers_end_token_stops_where_the_config_names_none(fleet):
+    await fleet.worker(model=replace(MODEL, eos_token_ids=()))
+    client = await fleet.client()
+    for ignore_eos, wanted in ((False, [EOS]), (True, None)):
+        (job,), task = await submit(client, ignore_eos=ignore_eos)
+        await task
+        assert job.samples[0].request.params.stop_token_ids == wanted
+
+
+async def test_numpy_numbers_are_numbers(fleet):
+    await fleet.worker()
+    client = await fleet.client(skip_tokenizer_init=True, seed=np.int64(1))
+    numbers = {"seed": np.int64(3), "top_p": np.float16(0.5), "max_tokens": np.int32(4)}
+    assert await generate(client, **numbers) == [repeated(PROMPT, 4)]

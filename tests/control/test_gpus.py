@@ -39,7 +39,8 @@ def test_the_parent_imports_no_torch():
 
 def test_the_default_width(two_gpus):
     assert (default_max_width(AUTO), default_max_width(AUTO, [1])) == (2, 1)
-    assert default_max_width(replace(AUTO, device="cpu")) > 1
+    assert default_max_width(replace(AUTO, device="cpu")) == 1
+    assert default_max_width(replace(AUTO, device="cpu", worker_memory="1GiB")) == 4
 
 
 @pytest.mark.parametrize(

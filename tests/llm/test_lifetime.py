@@ -1,5 +1,6 @@
 """However a model ends, no process of it is left."""
 
+import asyncio
 import subprocess
 import sys
 from contextlib import suppress
@@ -44,6 +45,10 @@ async def test_async_llm_streams_aborts_and_closes(tiny_llama, new_children):
         async for output in llm.generate(PROMPT, endless, "mine"):  # noqa: B007
             await llm.abort("mine")
         assert output.outputs[0].finish_reason == "abort"
+        early = asyncio.ensure_future(anext(llm.generate(PROMPT, endless, "early")))
+        await asyncio.sleep(0)  # it is not sent yet
+        await llm.abort("early")
+        assert (await early).outputs[0].finish_reason == "abort"
         with pytest.raises(InvalidArgumentError):
             await llm.reshape(2)  # no max_tensor_parallel_size was given
         assert len(new_children()) == 1
@@ -83,8 +88,8 @@ def test_a_script_that_never_closes_leaves_nothing(tiny_llama, killed):
         worker = psutil.Process(int(script.stdout.readline()))
         if killed:
             script.kill()
-        assert script.communicate(timeout=60) == ("", "")  # the worker holds stderr until it ends
+        assert script.communicate(timeout=60) == ("", "")
     assert script.returncode == (-9 if killed else 0)
     with suppress(psutil.NoSuchProcess):
         # A container's init may never collect it.
-        wait_until(lambda: worker.status() == psutil.STATUS_ZOMBIE, timeout=30)
+        wait_until(lambda: worker.status() == psutil.STATUS_ZOMBIE, timeout=5)

@@ -62,6 +62,8 @@ def test_chat_renders_as_transformers_does(llm):
     expected = llm.get_tokenizer().apply_chat_template(chats, add_generation_prompt=True)
     assert [r.prompt_token_ids for r in llm.chat(chats, GREEDY)] == expected["input_ids"]
     assert len(llm.chat(chats[0], GREEDY)) == 1
+    with pytest.raises(errors.InvalidArgumentError, match="a list of messages"):
+        llm.chat(chats[0][0])
 
 
 @pytest.mark.parametrize(

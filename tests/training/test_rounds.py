@@ -1,6 +1,8 @@
+import socket
 from itertools import cycle, islice
 
 import psutil
+import pytest
 
 from elasticllm import LLM, SamplingParams
 from tests.support.workers import wait_until
@@ -18,7 +20,9 @@ def test_ten_models_in_a_row_leave_nothing_behind(tiny_llama):
             assert len(set(me.children()) - children) == width
             ports = {int(worker.address.rpartition(":")[2]) for worker in llm.workers}
         assert not set(me.children()) - children
-        assert not ports & {c.laddr.port for c in psutil.net_connections() if c.status == "LISTEN"}
+        for port in ports:
+            with pytest.raises(ConnectionRefusedError):
+                socket.create_connection(("127.0.0.1", port)).close()
         descriptors.append(me.num_fds())
     assert len(answers) == 1
     wait_until(lambda: me.num_fds() <= descriptors[0], timeout=30)  # the first round starts gRPC

@@ -24,6 +24,7 @@ from elasticllm_worker.kernels import BLOCK_SIZE
 from elasticllm_worker.loading.model import LoadedModel
 
 REPORTS_KEPT = 64
+ABORTS_S = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,6 +191,8 @@ class Leader:
             self._requests.set_capacity(kv_blocks)
 
     def set_missing(self, shards: Collection[int], *, missing: bool) -> None:
+        with self._changed:  # the aborts of requests that have just ended may be on their way
+            self._changed.wait_for(lambda: not (missing and self._scheduler.sequences), ABORTS_S)
         with self.paused(), self.locked() as scheduler:
             if not missing:
                 self._requests.missing_shards.difference_update(shards)

@@ -9,6 +9,7 @@ ROLES = ("leader", "follower", "newcomer")  # outside a reshape, the newcomer is
 # "form" is in the recovery from a kill, as a second fault.
 STEPS = ("prepare", "copy", "switch", "release", "form", "outside")
 MAX_WIDTH = 3
+POISON, SLOW = 258, 259  # tokens that make a step fail, or outlast every time limit
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ async def under_load(model):
 
 class Harness:
     def __init__(self, fleet, controller, client, events):
-        self.load, self._events = Load(client), events
+        self.load, self.events = Load(client), events
         self._fleet, self._controller, self._client = fleet, controller, client
         self._memory = {}  # what each holding of shards and blocks took when it was first seen
 
@@ -92,7 +92,7 @@ class Harness:
                 if self._layout.width != fault.width:
                     await self.reach(fault.width)
                 resumes = self.resumes
-                self._events.clear()
+                self.events.clear()
                 held_up_s = await self._strike(fault)
                 await self.reach(fault.final_width)
                 await self._flowing()
@@ -102,7 +102,7 @@ class Harness:
         assert not self._fleet.casualties, self._fleet.casualties
         assert self.resumes == resumes or not fault.must_go_unnoticed, "requests had to resume"
         if fault.step == "release" and fault.role != "leader":
-            assert "ReshapeFailed" not in self._events, "the layout had changed"
+            assert "ReshapeFailed" not in self.events, "the layout had changed"
         return held_up_s
 
     async def _flowing(self):

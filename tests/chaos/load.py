@@ -5,17 +5,19 @@ import random
 
 from elasticllm.core.request import SamplingParams
 from elasticllm.core.structured import StructuredOutputsParams
+from tests.chaos.faults import POISON, SLOW
 from tests.support.checkpoints import save_tiny_llama
 from tests.support.mock_worker import byte_tokenizer_files
 
 STREAMS = 4
 REQUESTS = 24
+NEVER = {POISON: -100, SLOW: -100}
 SCHEMA = {"type": "array", "items": {"enum": ["north", "south", 12.5, None]}, "minItems": 6}
 
 
 def save_model(folder):
     """The tiny checkpoint with a tokenizer of bytes, for stop strings."""
-    save_tiny_llama(folder, vocab_size=258, bos_token_id=256, eos_token_id=257)
+    save_tiny_llama(folder, vocab_size=SLOW + 1, bos_token_id=256, eos_token_id=257)
     for name, data in byte_tokenizer_files().items():
         (folder / name).write_bytes(data)
     return folder
@@ -30,7 +32,7 @@ def _make_request(rng):
     )
     grammar = {"structured_outputs": StructuredOutputsParams(json=SCHEMA)}
     fields |= grammar if rng.random() < 0.25 else {"ignore_eos": True}
-    params = SamplingParams(max_tokens=rng.randint(20, 70), **fields)
+    params = SamplingParams(max_tokens=rng.randint(20, 70), logit_bias=NEVER, **fields)
     return {"prompt_token_ids": prompt}, params
 
 
@@ -65,6 +67,9 @@ class Load:
             answer = await self._ask(self._requests[number], stream)
             assert answer == self._answers[number], f"{answer} is not {self._answers[number]}"
             self.finished += 1
+
+    async def prefill(self, token):
+        await self._ask(({"prompt_token_ids": [token]}, SamplingParams(max_tokens=1)))
 
     async def _ask(self, request, stream=0):
         """Put the answer together from its pieces, as a caller would."""

@@ -21,7 +21,7 @@ from tests.support.workers import wait_until
 
 CAPACITY = 6
 OVERLOAD = 10
-WIDTHS = (2, 3, 1)  # a cycle ends where it began, so that its samples can be compared
+WIDTHS = (2, 1, 3)
 # With a cap on workers, the same three processes last for the whole run.
 FLAGS = (
     f"--port 0 --device cpu --no-autoscale --max-tp 3 --spares 2 --max-workers 3 "
@@ -98,6 +98,8 @@ async def overload(server, url, seconds, rest_s):
                 )
                 fates.update(wave)
                 await asyncio.sleep(rest_s)
+            # Workers keep freed heap until a reshape, so only after an idle one is it all in use.
+            await call(http, "POST", "/reshape", {"tensor_parallel_size": 1})
             (group,) = json.loads(await call(http, "GET", "/status"))["groups"]
             assert group["kv_blocks_used"] == group["running"] == group["waiting"] == 0, group
             assert set(server.children()) == set(processes[1:]), "a worker was replaced"
@@ -132,7 +134,7 @@ def main():
             fates, samples = asyncio.run(overload(server, url, options.minutes * 60, options.rest))
         problems = list(find_growth(samples))
         problems += [line for line in log.read_text().splitlines() if " ERROR " in line]
-    print(f"{len(samples) * len(WIDTHS)} reshapes, {dict(fates)}")
+    print(f"{len(samples) * len(WIDTHS)} reshapes under load, {dict(fates)}")
     if not (fates["answered"] and fates["refused"]):
         problems.append("an overload must have both answers and refusals")
     sys.exit("\n".join(problems) or None)

@@ -1,6 +1,11 @@
 """A short chaos run: each kind of fault, and those that once did harm. `make chaos` has more."""
 
-from tests.chaos.faults import Fault
+import asyncio
+import sys
+
+import pytest
+
+from tests.chaos.faults import POISON, SLOW, Fault
 from tests.chaos.harness import under_load
 from tests.chaos.load import save_model
 
@@ -24,10 +29,20 @@ FAULTS = [
 ]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="links are cut with Linux's socket filters")
+@pytest.mark.timeout(900)  # each fault has a deadline of its own
 async def test_no_request_is_lost_or_changed(tmp_path):
     async with under_load(save_model(tmp_path)) as harness:
         for fault in FAULTS:
             print(fault)
             assert await harness.suffer(fault), "the fault found no mark"
-    assert harness.resumes
+
+        resumes = harness.resumes
+        await harness.load.prefill(SLOW)
+        assert harness.resumes == resumes > 0, "a long step was taken for a freeze"
+
+        poisoned = [harness.load.prefill(POISON) for _ in range(2)]
+        for error in await asyncio.gather(*poisoned, return_exceptions=True):
+            assert "given up" in str(error)
+        assert "GroupKeepsFailing" in harness.events
     assert harness.load.finished

@@ -6,13 +6,18 @@ import os
 import socket
 import struct
 import threading
+import time
 from contextlib import contextmanager, suppress
 
+from elasticllm.core.errors import UnavailableError
+from elasticllm.core.policy.observation import LOST_AFTER_S
 from elasticllm_worker import process
+from elasticllm_worker.engine.runner import Runner
 from elasticllm_worker.peers import Peers
 from elasticllm_worker.reshape.driver import Reshape
 from elasticllm_worker.reshape.live import LiveReshape
 from elasticllm_worker.service import server, shards
+from tests.chaos.faults import POISON, SLOW
 
 # The step that each of a driver's methods belongs to.
 STEP_OF = {
@@ -43,6 +48,7 @@ def main(token, reports, orders, corrupt_next):
     server.start_server = start_and_report
     _report_points(reports)
     _corrupt_chunks(corrupt_next)
+    _spoil_steps()
     threading.Thread(target=_obey, args=[orders], daemon=True).start()
     process.run_worker(
         host="127.0.0.1", port=0, token=token, gpu=0, shares_gpu=False, ready_fd=None
@@ -104,6 +110,19 @@ def _corrupt_chunks(corrupt_next):
             yield chunk
 
     shards.export_chunks = export_corrupted
+
+
+def _spoil_steps():
+    forward = Runner.forward
+
+    def forward_or_not(runner, plan):
+        if POISON in plan.token_ids:
+            raise UnavailableError("the step was poisoned")
+        if SLOW in plan.token_ids:
+            time.sleep(LOST_AFTER_S + 1)
+        return forward(runner, plan)
+
+    Runner.forward = forward_or_not
 
 
 def _obey(orders):

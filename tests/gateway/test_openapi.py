@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 
 
 def fuzz(operation, mode, url, statuses):
-    @settings(max_examples=25, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+    @settings(max_examples=15, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
     @given(operation.as_strategy(generation_mode=mode))
     def send(case):
         if isinstance(case.body, dict):

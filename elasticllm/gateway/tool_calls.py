@@ -94,15 +94,23 @@ class CallReader:
                     at, self._after_call = end, True
                     continue
             word = _match(_WORD, held, start)
-            content += [self._mark.sub("", gap) if self._after_call else gap, word]
+            content += [self._past_last_call(gap) if self._after_call else gap, word]
             at, self._had_text, self._after_call = start + len(word), True, False
         self._held = held[at:]
         return "".join(content), calls
 
+    def _past_last_call(self, gap: str) -> str:
+        """Drop the marks that end a call, but not one that opens what follows."""
+        opener = self._form.opener
+        ending, opening, rest = gap.partition(opener) if opener else (gap, "", "")
+        return self._mark.sub("", ending) + opening + rest
+
     def _as_call(self, value: Json, text: str) -> Json | None:
         name, arguments = value.get("name"), _ARGUMENTS.search(text)
-        if not (isinstance(name, str) and name in self._names and arguments):
+        if not (isinstance(name, str) and name in self._names):
             return None
+        if not arguments:  # without an opener, a name alone could be an answer in JSON
+            return _call(name, "{}") if self._form.opener and len(value) == 1 else None
         # As written: parsing and writing them again would change large numbers.
         return _call(name, text[arguments.end() : _decode(text, arguments.end())[1]])
 

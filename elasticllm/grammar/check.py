@@ -9,9 +9,11 @@ from elasticllm.core.structured import StructuredOutputsParams, bad_schema
 from elasticllm.grammar.process import GrammarError, GrammarProcess
 
 VERDICTS_KEPT = 256
+_OVERFLOW = "it has too many properties, or is nested too deeply through its $refs"
 _FATAL_FAULTS: dict[int | None, str] = {
     -signal.SIGPROF: "it takes too long to compile, so make it smaller",
-    -signal.SIGSEGV: "it has too many properties, or is nested too deeply through its $refs",
+    -signal.SIGSEGV: _OVERFLOW,
+    -signal.SIGBUS: _OVERFLOW,  # on macOS
 }
 
 

@@ -1,5 +1,6 @@
 """The parent's side of a grammar process."""
 
+import os
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -25,7 +26,9 @@ class GrammarProcess:
         self._lines, far_ends = zip(*(Pipe() for _ in range(lines)), strict=True)
         descriptors = [end.fileno() for end in far_ends]
         self._child = subprocess.Popen(
-            [sys.executable, "-m", "elasticllm.grammar.host", *map(str, descriptors)],
+            # With -P and our own path, it imports what we do, whatever lies in its folder.
+            [sys.executable, "-P", "-m", "elasticllm.grammar.host", *map(str, descriptors)],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             stdin=subprocess.DEVNULL,
             pass_fds=descriptors,
             start_new_session=True,  # Ctrl-C is for the parent, which may still have requests

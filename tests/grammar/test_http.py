@@ -18,11 +18,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI has retir
 
 CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "seed": 1}
 CHAT["max_tokens"] = 900
-# Its Item is not ORDER's.
-PAINT = ORDER | {"$defs": {"Item": {"enum": ["red", "blue"]}}}
-SCHEMAS = {"order": ORDER, "paint": PAINT, "rest": {"maxProperties": 0}}
+# Each has its own Item.
+ONE = {"properties": {"x": {"$ref": "#/$defs/Item"}}, "required": ["x"]}
+PICK = ONE | {"additionalProperties": False, "$defs": {"Item": {"enum": [1, 2]}}}
+PAINT = PICK | {"$defs": {"Item": {"enum": ["red", "blue"]}}}
+SCHEMAS = {"pick": PICK, "paint": PAINT, "rest": {"maxProperties": 0}}
 TOOLS = [
-    {"type": "function", "function": {"name": "order", "parameters": ORDER, "strict": True}},
+    {"type": "function", "function": {"name": "pick", "parameters": PICK, "strict": True}},
     {"type": "function", "function": {"name": "paint", "parameters": PAINT}},
     {"type": "function", "function": {"name": "rest"}},
 ]
@@ -79,7 +81,7 @@ def test_json_object_and_vllms_spelling(api):
     [("required", "tool_calls"), ({"type": "function", "function": {"name": "paint"}}, "stop")],
 )
 def test_forced_calls_fit_their_tools_streamed_or_not(api, choice, reason):
-    request = CHAT | {"tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": False, "n": 5}
+    request = CHAT | {"tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": False, "n": 6}
     whole = [said(choice) for choice in api.chat.completions.create(**request).choices]
     assert joined(api.chat.completions.create(stream=True, **request)) == whole
     names = set()

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -58,6 +59,7 @@ def children(worker):
     return psutil.Process(worker.process.pid).children()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_requests_without_a_grammar_start_nothing(bench):
     bench.generate(PROMPTS, greedy(2))
     assert not children(bench.leader)

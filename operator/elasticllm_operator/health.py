@@ -61,9 +61,13 @@ def host(pod: Json) -> str | None:
     return pod["status"].get("podIP") if listens else None
 
 
+def is_wanted(pod: Json) -> bool:
+    has_failed = pod.get("status", {}).get("phase") == "Failed"
+    return not has_failed and "deletionTimestamp" not in pod["metadata"]
+
+
 def is_ready(pod: Json) -> bool:
-    ready = _condition(pod, "Ready").get("status") == "True"
-    return ready and "deletionTimestamp" not in pod["metadata"]
+    return _condition(pod, "Ready").get("status") == "True"
 
 
 def problem(pod: Json) -> Problem | None:

@@ -76,6 +76,8 @@ def _conditions(
     resource: Resource, observed: Status, gateways: Sequence[Json], own_problem: Problem | None
 ) -> list[Json]:
     """Ready, Progressing and Degraded, in that order."""
+    # The Deployment replaces a pod that was deleted or evicted, but the latter lingers for days.
+    gateways = list(filter(health.is_wanted, gateways))
     has_gateway = any(map(health.is_ready, gateways))
     gateway_problem = next(filter(None, map(health.problem, gateways)), None)
     degraded = own_problem or observed.degraded or gateway_problem

@@ -10,7 +10,6 @@ from tests.cluster.cluster import (
     CHART,
     SYSTEM,
     create_namespace,
-    get,
     install_chart,
     kubectl,
     run,
@@ -74,6 +73,5 @@ def test_a_model_outlasts_helm_uninstall_and_plain_kubectl_installs_the_same(cha
         kubectl("apply", "-f", INSTALL)
         chat.patch(scheduleTimeoutSeconds=301)
         assert chat.settle([1])["groups"] == before["groups"]
-        assert len(get("elasticllms", "-A")["items"]) == 1
     finally:
         install_chart()

@@ -13,6 +13,7 @@ from hack.generate import ROOT
 from tests.kube.fakes import SCHEMA, pod, resource
 
 GATEWAY = pod("gateway", conditions=[{"type": "Ready", "status": "True"}])
+EVICTED = pod("gateway", phase="Failed", reason="Evicted")
 WORKER = FleetWorker(name="w", unit="w", created_at=0, address="a:1", node="n1", template="t1")
 SERVING = Status(
     groups=(
@@ -70,6 +71,7 @@ def test_it_tells_the_shape_the_usage_and_the_pods():
     [
         (SERVING, {}, {"Ready"}, "Serving"),
         (SERVING, {"gateways": []}, set(), "NoGateway"),
+        (SERVING, {"gateways": [EVICTED, GATEWAY]}, {"Ready"}, "Serving"),
         (replace(SERVING, progressing=WAITING), {}, {"Ready", "Progressing"}, "Unschedulable"),
         (replace(SERVING, degraded=MISSING), {}, {"Ready", "Degraded"}, "ModelNotFound"),
         (Status(), {}, set(), "NoGroup"),

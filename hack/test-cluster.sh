@@ -79,7 +79,7 @@ finish install
 start base-image hack/base-image.sh
 start cluster hack/cluster.sh up 2
 finish base-image
-build worker "${wheels[@]}"
+build worker "${wheels[@]}" --build-arg "TORCH_VERSION=$(sed -n 's/^torch==//p' constraints.txt)"
 build operator
 finish cluster operator-image
 hack/cluster.sh load "$WORK/operator.tar"

@@ -131,6 +131,11 @@ spec:
                     type: string
                     minLength: 1
                     default: token
+              tlsSecretName:
+                description: 'Turns on TLS for gRPC: a Secret with ca.crt, and with tls.crt and tls.key
+                  for the DNS name elasticllm-worker. It cannot be changed later.'
+                type: string
+                minLength: 1
               tensorParallel:
                 description: 'The width of each group: how many workers share one copy of the model.'
                 type: object
@@ -448,6 +453,9 @@ spec:
               message: maxWorkers must be at least tensorParallel.min times replicas.min
             - rule: '!has(self.maxWorkers) || !has(self.workers) || self.workers <= self.maxWorkers'
               message: workers must not be above maxWorkers
+            - rule: 'has(self.tlsSecretName) ? has(oldSelf.tlsSecretName) && self.tlsSecretName == oldSelf.tlsSecretName
+                : !has(oldSelf.tlsSecretName)'
+              message: 'tlsSecretName cannot be changed: create another resource'
           status:
             description: What is being served.
             type: object

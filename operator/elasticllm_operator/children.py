@@ -3,10 +3,10 @@
 import base64
 import secrets
 
-from elasticllm.core.errors import AlreadyExistsError
+from elasticllm.core.errors import AlreadyExistsError, InvalidArgumentError
 from elasticllm_operator.api import Api
 from elasticllm_operator.objects import token_secret
-from elasticllm_operator.pods import TOKEN_KEY
+from elasticllm_operator.pods import CA_KEY, TLS_KEYS, TOKEN_KEY
 from elasticllm_operator.resource import GROUP, Json, Resource, digest
 
 DIGEST_ANNOTATION = f"{GROUP}/digest"
@@ -20,6 +20,19 @@ async def ensure_token(api: Api, resource: Resource, known: str | None) -> str:
         return known or base64.b64decode(present["data"][TOKEN_KEY]).decode()
     await api.create(wanted)
     return token
+
+
+async def read_ca(api: Api, resource: Resource) -> bytes | None:
+    """The authority that the workers' certificate is from, or None without TLS."""
+    if not (name := resource.spec.get("tlsSecretName")):
+        return None
+    data = (await api.get("Secret", resource.namespace, name) or {}).get("data", {})
+    if absent := [key for key in TLS_KEYS if key not in data]:
+        raise InvalidArgumentError(
+            f"tlsSecretName names the Secret {name}, which is missing or lacks "
+            f"{', '.join(absent)}: create it"
+        )
+    return base64.b64decode(data[CA_KEY])
 
 
 async def ensure(api: Api, resource: Resource, wanted: Json) -> None:

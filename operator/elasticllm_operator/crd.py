@@ -7,6 +7,7 @@ from elasticllm.core.checks import INT32_MAX
 from elasticllm.core.options import MAX_SWAP_GIB, EngineOptions
 from elasticllm.core.sizes import SIZE_PATTERN
 from elasticllm.core.spec import Autoscaling, Spec
+from elasticllm.rpc.tls import SERVER_NAME
 from elasticllm_operator.resource import GROUP, KIND, PLURAL, VERSION, Json, camel_case
 
 MAX_COUNT = 1024
@@ -137,6 +138,10 @@ def _spec() -> Json:
         ),
         "cacheVolume": _free_object("A volume source for hub downloads, if not an emptyDir."),
         "hubTokenSecret": _secret_key("The Hugging Face token, for a gated model.", "token"),
+        "tlsSecretName": _text(
+            "Turns on TLS for gRPC: a Secret with ca.crt, and with tls.crt and tls.key for the DNS "
+            f"name {SERVER_NAME}. It cannot be changed later."
+        ),
         "tensorParallel": _range(
             "The width of each group: how many workers share one copy of the model.",
             1,
@@ -192,6 +197,11 @@ def _spec() -> Json:
         ),
         "!has(self.maxWorkers) || !has(self.workers) || self.workers <= self.maxWorkers": (
             "workers must not be above maxWorkers"
+        ),
+        # A controller and a gateway speak TLS to all their workers or to none.
+        "has(self.tlsSecretName) ? has(oldSelf.tlsSecretName) && "
+        "self.tlsSecretName == oldSelf.tlsSecretName : !has(oldSelf.tlsSecretName)": (
+            "tlsSecretName cannot be changed: create another resource"
         ),
     }
     return _object("What to serve, and within which limits.", properties, rules, required=["model"])

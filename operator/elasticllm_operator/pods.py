@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from elasticllm.core.errors import InvalidArgumentError
 from elasticllm.core.sizes import parse_size
 from elasticllm.rpc.channel import TOKEN_VARIABLE, WORKER_PORT
+from elasticllm.rpc.tls import TLS_VARIABLE
 from elasticllm_operator.merge import merge
 from elasticllm_operator.resource import GROUP, Json, Resource, digest
 
@@ -14,6 +15,8 @@ HOSTNAME_LABEL = "kubernetes.io/hostname"
 ZONE_LABEL = "topology.kubernetes.io/zone"
 TOKEN_SUFFIX, TOKEN_KEY = "-token", "token"
 WORKERS_SUFFIX = "-workers"
+CA_KEY = "ca.crt"
+TLS_KEYS = (CA_KEY, "tls.crt", "tls.key")
 
 NEW_NODE_S = 1800  # enough to add a node, pull the image and fill a worker
 IMAGE_GROUP_ID = 65532
@@ -50,7 +53,8 @@ def worker_template(resource: Resource, installation: Installation) -> Json:
         # A worker listens before it has a model, so no probe ever waits for a load. There is no
         # liveness probe: the controller replaces a worker that stops answering.
         "startupProbe": {
-            "grpc": {"port": WORKER_PORT + count - 1},
+            # The kubelet's gRPC probe cannot do TLS.
+            "tcpSocket" if "tlsSecretName" in spec else "grpc": {"port": WORKER_PORT + count - 1},
             "periodSeconds": 1,
             "timeoutSeconds": 5,
             "failureThreshold": 600,
@@ -153,6 +157,14 @@ def _template(
         },
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
+    if secret := resource.spec.get("tlsSecretName"):
+        items = [{"key": k, "path": k} for k in (TLS_KEYS if component == "worker" else [CA_KEY])]
+        pod = merge(
+            pod, {"volumes": [{"name": "tls", "secret": {"secretName": secret, "items": items}}]}
+        )
+        mount = {"name": "tls", "mountPath": "/tls", "readOnly": True}
+        variable = {"name": TLS_VARIABLE, "value": mount["mountPath"]}
+        container = merge(container, {"env": [variable], "volumeMounts": [mount]})
     container = merge(shared_container, container)
     container["image"] = section.get("image", container["image"])
     shared_pod = {

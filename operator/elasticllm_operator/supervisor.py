@@ -116,7 +116,8 @@ class Supervisor:
         await self._catch_up()
         resource = self.resource
         token = self._token = await children.ensure_token(self._api, resource, self._token)
-        self._configure_controller(resource, token, tasks)
+        ca = None if self._controller else await children.read_ca(self._api, resource)
+        self._configure_controller(resource, token, ca, tasks)
         for wanted in standing_objects(resource, self._installation, token):
             await children.ensure(self._api, resource, wanted)
 
@@ -131,7 +132,7 @@ class Supervisor:
         self._pods.replace(await self._api.list("Pod", known.namespace, selector))
 
     def _configure_controller(
-        self, resource: Resource, token: str, tasks: asyncio.TaskGroup
+        self, resource: Resource, token: str, ca: bytes | None, tasks: asyncio.TaskGroup
     ) -> None:
         if self._controller and resource is self._accepted:
             return
@@ -146,6 +147,7 @@ class Supervisor:
             spec,
             self._fleet,
             token=token,
+            ca=ca,
             on_status=self._note_status,
             on_event=self._reporter.add_event,
             revision=earlier["revision"] if earlier.get("template") == self._fleet.template else "",

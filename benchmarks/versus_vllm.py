@@ -79,7 +79,7 @@ def measure(engine: str, shape: str, names: list[str], options: dict[str, Any]) 
 def kv_tokens(engine: str, llm: Any) -> int:
     if engine == "vllm":
         cache = llm.llm_engine.vllm_config.cache_config
-        return cache.num_gpu_blocks * cache.block_size
+        return (cache.num_gpu_blocks or 0) * (cache.block_size or 0)  # its log has it, if not here
     (group,) = llm.status()["groups"]
     return group["kv_blocks_total"] * group["block_size"]
 
@@ -120,7 +120,7 @@ def main() -> None:
     for name in ("start", "kv_tokens", *names):
         values = [result[name] for result in results.values()]
         cells = [f"{engine} {describe(name, result[name])}" for engine, result in results.items()]
-        if len(values) == 2:
+        if len(values) == 2 and all(values):
             gain = values[0] / values[1] if name == "kv_tokens" else values[1] / values[0]
             cells.append(f"{gain:.3f}×")
         print(f"{name:12}", *(f"{cell:34}" for cell in cells))

@@ -103,7 +103,8 @@ class Harness:
         assert self.resumes == resumes or not fault.must_go_unnoticed, "requests had to resume"
         if fault.step == "release" and fault.role != "leader":
             assert "ReshapeFailed" not in self.events, "the layout had changed"
-        return held_up_s
+        was_missed, self._fleet.corrupt_next.value = self._fleet.corrupt_next.value, False
+        return None if was_missed else held_up_s
 
     async def _flowing(self):
         """Wait for new tokens on every stream: more than can have been on their way."""
@@ -134,9 +135,7 @@ class Harness:
             if fault.kind in ("freeze", "cut"):
                 await self._end_later(fault, victim)
             await self._flowing()
-            held_up_s = time.monotonic() - struck_at
-        was_missed, self._fleet.corrupt_next.value = self._fleet.corrupt_next.value, False
-        return None if was_missed else held_up_s
+            return time.monotonic() - struck_at
 
     def _member(self, layout, role):
         return self._fleet.at(layout.members[0 if role == "leader" else -1].address)

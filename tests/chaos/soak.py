@@ -76,11 +76,11 @@ async def call(http, method, route, body=None):
         return await response.text()
 
 
-def measure(processes):
-    return [
-        {"MiB": p.memory_info().rss / 2**20, "threads": p.num_threads(), "files": p.num_fds()}
-        for p in processes
-    ]
+def measure(process):
+    memory = process.memory_info()
+    # Less the libraries' pages, which the kernel may drop, and so hide a leak.
+    own = memory.rss - getattr(memory, "shared", 0)
+    return {"MiB": own / 2**20, "threads": process.num_threads(), "files": process.num_fds()}
 
 
 async def overload(server, url, seconds, rest_s):
@@ -103,7 +103,7 @@ async def overload(server, url, seconds, rest_s):
             (group,) = json.loads(await call(http, "GET", "/status"))["groups"]
             assert group["kv_blocks_used"] == group["running"] == group["waiting"] == 0, group
             assert set(server.children()) == set(processes[1:]), "a worker was replaced"
-            samples.append(measure(processes))
+            samples.append([measure(process) for process in processes])
             print(dict(fates), _show(samples[-1]), flush=True)
     return fates, samples
 

@@ -16,7 +16,8 @@ FAULTS = [
     Fault("reset", "follower", "switch", width=2, change=1, point=2, stall_s=1),
     # It thaws as soon as the controller has written it off, and must not take the lead then.
     Fault("freeze", "newcomer", "prepare", width=1, change="leader", point=3, out_of_reach=True),
-    Fault("corrupt", "leader", "copy", width=1, change=2),
+    Fault("corrupt", "leader", "copy", width=1, change=3),
+    Fault("corrupt", "leader", "switch", width=3, change=2, stall_s=2),  # for a tail of KV
     Fault("kill", "newcomer", "release", width=2, change="leader"),
     Fault("kill", "leader", "switch", width=2, change=3, point=4),
     Fault("kill", "newcomer", "prepare", width=3, change="follower", point=3),

@@ -13,11 +13,13 @@ import os
 import statistics
 import sys
 import time
+from contextlib import suppress
 
 import grpc
 import httpx
 
 from elasticllm.rpc.channel import SHARED_OPTIONS, WORKER_PORT
+from elasticllm_operator.resource import NAME_LABEL
 from elasticllm_proto.v1 import worker_pb2 as pb
 from elasticllm_proto.v1 import worker_pb2_grpc
 from tests.cluster import cluster
@@ -36,6 +38,7 @@ class MockWorker(worker_pb2_grpc.WorkerServicer):
     def __init__(self, name):
         self.stats = pb.WorkerStats(worker_id=name)
         self.is_stuck = name.startswith("stuck")
+        self.started_at, self.formed_at = time.monotonic(), None
 
     async def GetStats(self, request, context):
         if self.is_stuck:
@@ -51,6 +54,7 @@ class MockWorker(worker_pb2_grpc.WorkerServicer):
         return self.stats
 
     async def Reshape(self, request, context):
+        self.formed_at = time.monotonic()
         self.stats.layout.CopyFrom(request.target)
         self.stats.highest_epoch = request.target.epoch
         self.stats.group.CopyFrom(pb.GroupStats(kv_blocks_total=64, max_width=1))
@@ -65,6 +69,7 @@ class MockKubelet:
     def __init__(self):
         self._hosts = (f"{MOCK_NET}.{index}" for index in range(1, 255))
         self._servers = []
+        self.workers = {}  # by resource
 
     async def start_pending_pods(self):
         pending = await kubectl("get", "pods", "--field-selector=status.phase=Pending", "-ojson")
@@ -77,9 +82,11 @@ class MockKubelet:
                 "containerStatuses": [{key: container[key] for key in ("name", "image")} | running],
             }
             if container["name"] == "worker":
-                status["podIP"] = await self._serve(MockWorker(name))
+                worker = self.workers[pod["metadata"]["labels"][NAME_LABEL]] = MockWorker(name)
+                status["podIP"] = await self._serve(worker)
             patch = json.dumps({"status": status})
-            await kubectl("patch", "pod", name, "--subresource=status", "-p", patch)
+            with suppress(RuntimeError):  # it went with its resource
+                await kubectl("patch", "pod", name, "--subresource=status", "-p", patch)
 
     async def close(self):
         for server in self._servers:
@@ -99,8 +106,7 @@ async def create(names):
     await asyncio.to_thread(cluster.apply, *(manifest(NAMESPACE, name, spec) for name in names))
 
 
-async def seconds_until_serving(kubelet, names):
-    started = time.monotonic()
+async def serve(kubelet, names):
     await create(names)
     async with asyncio.timeout(300):
         while True:
@@ -108,7 +114,7 @@ async def seconds_until_serving(kubelet, names):
             listing = await kubectl("get", "ellm", "--no-headers")
             rows = map(str.split, listing.splitlines())
             if set(names) <= {row[0] for row in rows if "Serving" in row}:
-                return time.monotonic() - started
+                return
 
 
 async def measure_many():
@@ -117,13 +123,15 @@ async def measure_many():
     kubelet, operator = MockKubelet(), cluster.operator_process()
     names = (f"model-{index}" for index in itertools.count())
 
-    async def seconds_for_one_more():
-        return statistics.median(
-            [await seconds_until_serving(kubelet, [next(names)]) for _ in "abc"]
-        )
+    async def seconds_to_form():
+        """From a new resource's worker starting to listen until its group is formed."""
+        name = next(names)
+        await serve(kubelet, [name])
+        worker = kubelet.workers[name]
+        return worker.formed_at - worker.started_at
 
     try:
-        await seconds_until_serving(kubelet, list(itertools.islice(names, RESOURCES)))
+        await serve(kubelet, list(itertools.islice(names, RESOURCES)))
         await asyncio.sleep(5)
         writes, cpu_s = len(cluster.operator_writes(NAMESPACE)), sum(operator.cpu_times()[:2])
         await asyncio.sleep(IDLE_S)
@@ -132,11 +140,16 @@ async def measure_many():
         print(f"{RESOURCES} idle resources for {IDLE_S} s: {cores:.2f} cores, {writes} API writes")
         print(f"resident memory: {operator.memory_info().rss / 1e6:.0f} MB")
 
-        alone_s = await seconds_for_one_more()
-        await create(["stuck"])
-        await asyncio.to_thread(Served(NAMESPACE, "stuck").wait_for_pods, 1)
-        beside_s = await seconds_for_one_more()
-        print(f"one more serves in {alone_s:.1f} s, and beside a stuck one in {beside_s:.1f} s")
+        alone, beside = [], []
+        for index in range(5):  # in turns, so that the machine's other load falls on both
+            alone.append(await seconds_to_form())
+            await create([stuck := f"stuck-{index}"])
+            while stuck not in kubelet.workers:
+                await kubelet.start_pending_pods()
+            beside.append(await seconds_to_form())
+            await kubectl("delete", "ellm", stuck)
+        for case, times in (("alone", alone), ("beside a stuck resource", beside)):
+            print(f"a new group forms {case} in {statistics.median(times):.2f} s (median of 5)")
     finally:
         await kubectl("delete", "namespace", NAMESPACE)
         await kubelet.close()

@@ -1,4 +1,4 @@
-"""A short chaos run: each kind of fault, and those that once did harm. `make chaos` has more."""
+"""A short chaos run: each kind of fault, and the hardest races. `make chaos` has more."""
 
 import asyncio
 import sys
@@ -10,10 +10,9 @@ from tests.chaos.harness import under_load
 from tests.chaos.load import save_model
 
 FAULTS = [
-    # The driver's own lease is rolled back just before it ends the epoch.
     Fault("reset", "leader", "switch", width=1, change=2, point=2, stall_s=1),
     # A follower has rolled back, and then sees its epoch end with no other to follow.
-    Fault("reset", "follower", "switch", width=2, change=1, point=2, stall_s=1),
+    Fault("unlease", "follower", "switch", width=2, change=1, point=2, stall_s=1),
     # It thaws as soon as the controller has written it off, and must not take the lead then.
     Fault("freeze", "newcomer", "prepare", width=1, change="leader", point=3, out_of_reach=True),
     Fault("corrupt", "leader", "copy", width=1, change=3),

@@ -40,8 +40,9 @@ def main(token, reports, orders, corrupt_next):
     threading.excepthook = lambda failed: logging.error("a thread failed", exc_info=failed[:3])
     start_server = server.start_server
 
-    def start_and_report(*arguments):
-        started, address = start_server(*arguments)
+    def start_and_report(worker, *arguments):
+        started, address = start_server(worker, *arguments)
+        threading.Thread(target=_obey, args=[orders, worker], daemon=True).start()
         reports.send(address)
         return started, address
 
@@ -49,7 +50,6 @@ def main(token, reports, orders, corrupt_next):
     _report_points(reports)
     _corrupt_chunks(corrupt_next)
     _spoil_steps()
-    threading.Thread(target=_obey, args=[orders], daemon=True).start()
     process.run_worker(
         host="127.0.0.1", port=0, token=token, gpu=0, shares_gpu=False, ready_fd=None
     )
@@ -125,20 +125,20 @@ def _spoil_steps():
     Runner.forward = forward_or_not
 
 
-def _obey(orders):
+def _obey(orders, worker):
     with suppress(EOFError):
         while order := orders.recv():
             if order == "reset":
                 _each_socket(_reset)
-                orders.send("done")
-                continue
-            _each_socket(_deafen)
-            orders.send("done")
-            while not orders.poll(0.05):  # gRPC opens new connections meanwhile
+            elif order == "unlease":  # as if only the lease's connection had broken
+                threading.Thread(target=worker.finish, args=[worker.lease.reshape_id]).start()
+            elif order == "mend":
+                _each_socket(lambda own: own.setsockopt(socket.SOL_SOCKET, SO_DETACH_FILTER, 0))
+            else:
                 _each_socket(_deafen)
-            orders.recv()
-            _each_socket(lambda own: own.setsockopt(socket.SOL_SOCKET, SO_DETACH_FILTER, 0))
             orders.send("done")
+            while order == "cut" and not orders.poll(0.05):  # gRPC opens new connections
+                _each_socket(_deafen)
     os._exit(1)  # the harness is gone
 
 

@@ -88,6 +88,7 @@ def lose_a_worker(bench, model, victim):
         generation.result()
     for survivor in survivors:
         wait_until(lambda survivor=survivor: not survivor.stats().memory.kv_bytes)
+        wait_until(lambda survivor=survivor: not survivor.stats().busy)
         assert survivor.stats().shards == bench.layout.shards_of(survivor.worker_id)
     bench.form(survivors)
     generation.resume()

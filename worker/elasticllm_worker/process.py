@@ -63,8 +63,6 @@ def _set_up(host: str, shares_gpu: bool) -> None:
     faulthandler.register(signal.SIGUSR1)  # prints every thread's stack
     settings = {
         "NCCL_RUNTIME_CONNECT": "0",  # connect in prepare, not in the new layout's first step
-        # Graphs with collectives fill the default 8 queues, and transfers would wait behind them.
-        "CUDA_DEVICE_MAX_CONNECTIONS": "32",
         "GOMP_SPINCOUNT": "5000",  # spans the gap between two operations, but not a busy neighbour
     }
     with suppress(ValueError):

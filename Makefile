@@ -19,7 +19,7 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 # Runs in the caller's Python, because a GPU machine usually has its own build of PyTorch.
 # Most of the time goes into compiling, so tests run side by side, but for those that fill the GPU.

@@ -86,6 +86,8 @@ hack/cluster.sh load "$WORK/operator.tar"
 finish worker-image
 hack/cluster.sh load "$WORK/worker.tar"
 finish models
-say "operator image: $(($(stat -c %s "$WORK/operator.tar") / 1000000)) MB"
+operator_mb=$(($(stat -c %s "$WORK/operator.tar") / 1000000))
+say "operator image: $operator_mb MB"
+((operator_mb < 400)) || { say "the operator image must stay under 400 MB"; exit 1; }
 
 hack/cluster.sh exec "${command[@]}"

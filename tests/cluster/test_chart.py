@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from hack.generate import INSTALL, install_text
-from tests.cluster.cluster import (
+from tests.cluster.cluster import (, get, wait_for
     CHART,
     SYSTEM,
     create_namespace,
@@ -70,6 +70,8 @@ def test_a_model_outlasts_helm_uninstall_and_plain_kubectl_installs_the_same(cha
     before = chat.create_tiny().settle([1])
     run("helm", "uninstall", "elasticllm", "--namespace", SYSTEM, "--wait", "--cascade=foreground")
     try:
+        # Applied to a Deployment that is still being deleted, the manifest would go with it.
+        wait_for("the operator's end", lambda: not get("-n", SYSTEM, "deployments")["items"])
         kubectl("apply", "-f", INSTALL)
         chat.patch(scheduleTimeoutSeconds=301)
         assert chat.settle([1])["groups"] == before["groups"]

@@ -6,10 +6,11 @@ import pytest
 import yaml
 
 from hack.generate import INSTALL, install_text
-from tests.cluster.cluster import (, get, wait_for
+from tests.cluster.cluster import (
     CHART,
     SYSTEM,
     create_namespace,
+    get,
     install_chart,
     kubectl,
     run,

@@ -44,17 +44,22 @@ class LeaderStream:
             self._aborted.append(request_id)
             self._to_send.set()
 
-    async def run(self) -> str:
-        """Return the group's next leader, or raise why the stream ended without one."""
+    async def run(self) -> pb.GenerateResponse:
+        """Return the message that names the next leaders, or raise why the stream had none."""
         call = self._connection.stub.Generate(metadata=self._connection.metadata)
         sender = asyncio.create_task(self._send(call))
+        sender.add_done_callback(lambda _: _fault(sender) and call.cancel())
         try:
             with translated(self.address):
                 async for message in call:
                     self._receive(message)
                     if message.moved_to:
-                        return message.moved_to
+                        return message
             raise UnavailableError(f"worker {self.address} ended the stream")
+        except asyncio.CancelledError:
+            if fault := _fault(sender):
+                raise fault from None
+            raise
         finally:
             sender.cancel()
             call.cancel()
@@ -108,3 +113,7 @@ class LeaderStream:
                     sample.fail(error_for(finished.error_code, finished.error))
                 else:
                     sample.finish(finished.reason)
+
+
+def _fault(task: asyncio.Task[None]) -> BaseException | None:
+    return task.exception() if task.done() and not task.cancelled() else None

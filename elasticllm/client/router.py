@@ -156,13 +156,15 @@ class Router:
     async def _follow(self, stream: LeaderStream) -> None:
         try:
             try:
-                next_leader = await stream.run()
+                last = await stream.run()
             finally:
                 del self._streams[stream.address]
                 self._directory.distrust(stream.address)
-            self._directory.introduce(next_leader)
-            for sample in stream.samples.values():
-                self._stream_to(next_leader, stream.model_id).add(sample)
+            for leader in {last.moved_to, *last.moved_elsewhere.values()}:
+                self._directory.introduce(leader)
+            for request_id, sample in stream.samples.items():
+                leader = last.moved_elsewhere.get(request_id, last.moved_to)
+                self._stream_to(leader, stream.model_id).add(sample)
         except ElasticLLMError as error:
             self._recover(list(stream.samples.values()), error)
         except Exception as error:  # a fault of ours must not leave callers waiting for ever

@@ -50,6 +50,9 @@ class ReshapeReport:
     bytes_moved: int
     finished_at: float
     copy_s: float = 0.0
+    from_shape: tuple[int, ...] = ()
+    to_shape: tuple[int, ...] = ()
+    requests_recomputed: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -88,6 +88,23 @@ class WorkerConnection:
         with translated(self.address):
             return decode(await self.stub.Reshape(request, metadata=self.metadata), ReshapeReport)
 
+    async def regroup(
+        self,
+        sources: Sequence[Layout],
+        targets: Sequence[Layout],
+        *,
+        reason: str,
+        allow_preemption: bool = False,
+    ) -> ReshapeReport:
+        request = pb.RegroupRequest(
+            sources=[encode(layout, pb.Layout) for layout in sources],
+            targets=[encode(layout, pb.Layout) for layout in targets],
+            reason=reason,
+            allow_preemption=allow_preemption,
+        )
+        with translated(self.address):
+            return decode(await self.stub.Regroup(request, metadata=self.metadata), ReshapeReport)
+
     async def set_max_width(self, max_width: int) -> WorkerStats:
         request = pb.SetMaxWidthRequest(max_width=max_width)
         with translated(self.address):

@@ -693,7 +693,44 @@ class ReshapeRequest(_message.Message):
 Global___ReshapeRequest: _TypeAlias = ReshapeRequest  # noqa: Y015
 
 @_typing.final
+class RegroupRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCES_FIELD_NUMBER: _builtins.int
+    TARGETS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    ALLOW_PREEMPTION_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    """These two are as in ReshapeRequest."""
+    allow_preemption: _builtins.bool
+    @_builtins.property
+    def sources(self) -> _containers.RepeatedCompositeFieldContainer[Global___Layout]:
+        """The groups as they are now."""
+
+    @_builtins.property
+    def targets(self) -> _containers.RepeatedCompositeFieldContainer[Global___Layout]:
+        """Of the sources' workers and spares. A worker that is left out becomes a spare."""
+
+    def __init__(
+        self,
+        *,
+        sources: _abc.Iterable[Global___Layout] | None = ...,
+        targets: _abc.Iterable[Global___Layout] | None = ...,
+        reason: _builtins.str = ...,
+        allow_preemption: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_preemption", b"allow_preemption", "reason", b"reason", "sources", b"sources", "targets", b"targets"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RegroupRequest: _TypeAlias = RegroupRequest  # noqa: Y015
+
+@_typing.final
 class ReshapeReport(_message.Message):
+    """Of a Regroup, group and epoch are the first target's, and the widths are the largest ones."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     GROUP_FIELD_NUMBER: _builtins.int
@@ -707,6 +744,9 @@ class ReshapeReport(_message.Message):
     BYTES_MOVED_FIELD_NUMBER: _builtins.int
     FINISHED_AT_FIELD_NUMBER: _builtins.int
     COPY_S_FIELD_NUMBER: _builtins.int
+    FROM_SHAPE_FIELD_NUMBER: _builtins.int
+    TO_SHAPE_FIELD_NUMBER: _builtins.int
+    REQUESTS_RECOMPUTED_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     epoch: _builtins.int
     from_width: _builtins.int
@@ -722,6 +762,14 @@ class ReshapeReport(_message.Message):
     finished_at: _builtins.float
     """Unix time."""
     copy_s: _builtins.float
+    requests_recomputed: _builtins.int
+    """Requests whose KV did not come along, and is computed again."""
+    @_builtins.property
+    def from_shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The widths of the groups that took part, largest first."""
+
+    @_builtins.property
+    def to_shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -736,10 +784,13 @@ class ReshapeReport(_message.Message):
         bytes_moved: _builtins.int = ...,
         finished_at: _builtins.float = ...,
         copy_s: _builtins.float = ...,
+        from_shape: _abc.Iterable[_builtins.int] | None = ...,
+        to_shape: _abc.Iterable[_builtins.int] | None = ...,
+        requests_recomputed: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_moved", b"bytes_moved", "copy_s", b"copy_s", "duration_s", b"duration_s", "epoch", b"epoch", "finished_at", b"finished_at", "from_width", b"from_width", "group", b"group", "pause_s", b"pause_s", "prepare_s", b"prepare_s", "reason", b"reason", "to_width", b"to_width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_moved", b"bytes_moved", "copy_s", b"copy_s", "duration_s", b"duration_s", "epoch", b"epoch", "finished_at", b"finished_at", "from_shape", b"from_shape", "from_width", b"from_width", "group", b"group", "pause_s", b"pause_s", "prepare_s", b"prepare_s", "reason", b"reason", "requests_recomputed", b"requests_recomputed", "to_shape", b"to_shape", "to_width", b"to_width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1026,6 +1077,26 @@ class GenerateResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class MovedElsewhereEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STARTED_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     REQUEST_IDS_FIELD_NUMBER: _builtins.int
@@ -1033,6 +1104,7 @@ class GenerateResponse(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     FINISHED_FIELD_NUMBER: _builtins.int
     MOVED_TO_FIELD_NUMBER: _builtins.int
+    MOVED_ELSEWHERE_FIELD_NUMBER: _builtins.int
     moved_to: _builtins.str
     """The group's new leader, which has this stream's requests and their KV."""
     @_builtins.property
@@ -1049,6 +1121,10 @@ class GenerateResponse(_message.Message):
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def finished(self) -> _containers.RepeatedCompositeFieldContainer[Global___Finished]: ...
+    @_builtins.property
+    def moved_elsewhere(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """With moved_to, after a split: the leaders of the requests that went to another group, by id."""
+
     def __init__(
         self,
         *,
@@ -1059,10 +1135,11 @@ class GenerateResponse(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         finished: _abc.Iterable[Global___Finished] | None = ...,
         moved_to: _builtins.str | None = ...,
+        moved_elsewhere: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_moved_to", b"_moved_to", "moved_to", b"moved_to"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_moved_to", b"_moved_to", "finished", b"finished", "logprobs", b"logprobs", "moved_to", b"moved_to", "positions", b"positions", "request_ids", b"request_ids", "started", b"started", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_moved_to", b"_moved_to", "finished", b"finished", "logprobs", b"logprobs", "moved_elsewhere", b"moved_elsewhere", "moved_to", b"moved_to", "positions", b"positions", "request_ids", b"request_ids", "started", b"started", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__moved_to: _TypeAlias = _typing.Literal["moved_to"]  # noqa: Y015
     _WhichOneofArgType__moved_to: _TypeAlias = _typing.Literal["_moved_to", b"_moved_to"]  # noqa: Y015

@@ -79,6 +79,11 @@ class WorkerStub:
                 request_serializer=elasticllm__proto_dot_v1_dot_worker__pb2.ReshapeRequest.SerializeToString,
                 response_deserializer=elasticllm__proto_dot_v1_dot_worker__pb2.ReshapeReport.FromString,
                 _registered_method=True)
+        self.Regroup = channel.unary_unary(
+                '/elasticllm.v1.Worker/Regroup',
+                request_serializer=elasticllm__proto_dot_v1_dot_worker__pb2.RegroupRequest.SerializeToString,
+                response_deserializer=elasticllm__proto_dot_v1_dot_worker__pb2.ReshapeReport.FromString,
+                _registered_method=True)
         self.SetMaxWidth = channel.unary_unary(
                 '/elasticllm.v1.Worker/SetMaxWidth',
                 request_serializer=elasticllm__proto_dot_v1_dot_worker__pb2.SetMaxWidthRequest.SerializeToString,
@@ -174,6 +179,14 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Regroup(self, request, context):
+        """Called on the first source's leader: turns serving groups into other groups, which take over the
+        requests and their KV. It merges, splits, or lets one group absorb another.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SetMaxWidth(self, request, context):
         """Tells a worker how far a group that it leads, now or later, may be widened. A leader refuses
         requests that will never fit.
@@ -249,6 +262,11 @@ def add_WorkerServicer_to_server(servicer, server):
             'Reshape': grpc.unary_unary_rpc_method_handler(
                     servicer.Reshape,
                     request_deserializer=elasticllm__proto_dot_v1_dot_worker__pb2.ReshapeRequest.FromString,
+                    response_serializer=elasticllm__proto_dot_v1_dot_worker__pb2.ReshapeReport.SerializeToString,
+            ),
+            'Regroup': grpc.unary_unary_rpc_method_handler(
+                    servicer.Regroup,
+                    request_deserializer=elasticllm__proto_dot_v1_dot_worker__pb2.RegroupRequest.FromString,
                     response_serializer=elasticllm__proto_dot_v1_dot_worker__pb2.ReshapeReport.SerializeToString,
             ),
             'SetMaxWidth': grpc.unary_unary_rpc_method_handler(
@@ -514,6 +532,33 @@ class Worker:
             target,
             '/elasticllm.v1.Worker/Reshape',
             elasticllm__proto_dot_v1_dot_worker__pb2.ReshapeRequest.SerializeToString,
+            elasticllm__proto_dot_v1_dot_worker__pb2.ReshapeReport.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Regroup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elasticllm.v1.Worker/Regroup',
+            elasticllm__proto_dot_v1_dot_worker__pb2.RegroupRequest.SerializeToString,
             elasticllm__proto_dot_v1_dot_worker__pb2.ReshapeReport.FromString,
             options,
             channel_credentials,

@@ -74,6 +74,10 @@ class WorkerStub:
     the old memory is released. Called on the target's leader with expected_epoch 0: forms a group of
     workers that are in none and hold their shards already.
     """
+    Regroup: _grpc.UnaryUnaryMultiCallable[_worker_pb2.RegroupRequest, _worker_pb2.ReshapeReport]
+    """Called on the first source's leader: turns serving groups into other groups, which take over the
+    requests and their KV. It merges, splits, or lets one group absorb another.
+    """
     SetMaxWidth: _grpc.UnaryUnaryMultiCallable[_worker_pb2.SetMaxWidthRequest, _worker_pb2.WorkerStats]
     """Tells a worker how far a group that it leads, now or later, may be widened. A leader refuses
     requests that will never fit.
@@ -118,6 +122,10 @@ class WorkerAsyncStub(WorkerStub):
     """Called on a group's leader: moves the group to another layout while it serves, and returns when
     the old memory is released. Called on the target's leader with expected_epoch 0: forms a group of
     workers that are in none and hold their shards already.
+    """
+    Regroup: _aio.UnaryUnaryMultiCallable[_worker_pb2.RegroupRequest, _worker_pb2.ReshapeReport]  # type: ignore[assignment]
+    """Called on the first source's leader: turns serving groups into other groups, which take over the
+    requests and their KV. It merges, splits, or lets one group absorb another.
     """
     SetMaxWidth: _aio.UnaryUnaryMultiCallable[_worker_pb2.SetMaxWidthRequest, _worker_pb2.WorkerStats]  # type: ignore[assignment]
     """Tells a worker how far a group that it leads, now or later, may be widened. A leader refuses
@@ -214,6 +222,16 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         """Called on a group's leader: moves the group to another layout while it serves, and returns when
         the old memory is released. Called on the target's leader with expected_epoch 0: forms a group of
         workers that are in none and hold their shards already.
+        """
+
+    @_abc_1.abstractmethod
+    def Regroup(
+        self,
+        request: _worker_pb2.RegroupRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.ReshapeReport, _abc.Awaitable[_worker_pb2.ReshapeReport]]:
+        """Called on the first source's leader: turns serving groups into other groups, which take over the
+        requests and their KV. It merges, splits, or lets one group absorb another.
         """
 
     @_abc_1.abstractmethod

@@ -198,6 +198,7 @@ spec:
                 type: object
                 default:
                   enabled: true
+                  policy: cost
                   widenAbove: 0.85
                   widenAfterSeconds: 2.0
                   narrowBelow: 0.5
@@ -207,6 +208,24 @@ spec:
                     description: Whether the shape follows the load.
                     type: boolean
                     default: true
+                  policy:
+                    description: cost weighs measured step and link times. thresholds sees only cache
+                      usage.
+                    type: string
+                    default: cost
+                    enum:
+                    - cost
+                    - thresholds
+                  targetTtftSeconds:
+                    description: The time to the first token that 99% of requests should be within.
+                    type: number
+                    minimum: 0.001
+                    maximum: 600
+                  targetTpotSeconds:
+                    description: The same for a request's mean time between tokens.
+                    type: number
+                    minimum: 0.001
+                    maximum: 600
                   widenAbove:
                     description: Grow when the cache usage, from 0 to 1, stays above this.
                     type: number
@@ -232,6 +251,8 @@ spec:
                 x-kubernetes-validations:
                 - rule: self.narrowBelow < self.widenAbove
                   message: narrowBelow must be below widenAbove
+                - rule: self.policy == 'cost' || !(has(self.targetTtftSeconds) || has(self.targetTpotSeconds))
+                  message: only the cost policy has targets
               rolloutStrategy:
                 description: 'When a rollout finds no room for a new group: Wait leaves the old one serving,
                   and ReplaceInPlace stops an old one first.'
@@ -569,15 +590,25 @@ spec:
                 description: The share of the KV cache that live requests hold.
                 type: integer
               lastReshape:
-                description: The latest change of a group's layout.
+                description: The latest reshape, merge or split.
                 type: object
                 properties:
                   from:
-                    description: The width before.
+                    description: The width before; of several groups, the largest.
                     type: integer
                   to:
                     description: The width after.
                     type: integer
+                  fromShape:
+                    description: The widths of the groups that took part.
+                    type: array
+                    items:
+                      type: integer
+                  toShape:
+                    description: The widths of the groups that they became.
+                    type: array
+                    items:
+                      type: integer
                   reason:
                     description: Why it was done.
                     type: string

@@ -46,12 +46,13 @@ def _describe_group(group: Group, workers: Mapping[str, WorkerStats]) -> dict[st
 
 def describe_reshape(report: ReshapeReport) -> dict[str, Any]:
     return {
-        "from": [report.from_width],
-        "to": [report.to_width],
+        "from": list(report.shapes[0]),
+        "to": list(report.shapes[1]),
         "reason": report.reason,
         "pause_s": report.pause_s,
         "duration_s": report.duration_s,
         "prepare_s": report.prepare_s,
         "bytes_moved": report.bytes_moved,
+        "requests_recomputed": report.requests_recomputed,
         "finished_at": report.finished_at,
     }

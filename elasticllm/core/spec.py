@@ -2,17 +2,23 @@
 
 from dataclasses import dataclass, field
 
-from elasticllm.core.checks import check_bool, check_int, check_number, refuse
+from elasticllm.core.checks import check_bool, check_choice, check_int, check_number, refuse
 from elasticllm.core.layout import Layout
 from elasticllm.core.options import EngineOptions
 from elasticllm.core.stats import GroupStats, ModelInfo, ReshapeReport
 
+POLICIES = ("cost", "thresholds")
+TARGET_RANGE_S = (0.001, 600)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Autoscaling:
-    """Thresholds of cache usage, from 0 to 1, and how long usage must stay beyond them."""
+    """The policy, its latency targets, and the cache usage that counts as high and as low."""
 
     enabled: bool = True
+    policy: str = "cost"
+    target_ttft_s: float | None = None
+    target_tpot_s: float | None = None
     widen_above: float = 0.85
     widen_after_s: float = 2.0
     narrow_below: float = 0.5  # of the narrower group's cache, so that narrowing causes no pressure
@@ -20,6 +26,14 @@ class Autoscaling:
 
     def __post_init__(self) -> None:
         check_bool("enabled", self.enabled)
+        check_choice("policy", self.policy, POLICIES)
+        for name in ("target_ttft_s", "target_tpot_s"):
+            if (target := getattr(self, name)) is not None:
+                check_number(name, target, *TARGET_RANGE_S)
+                if self.policy != "cost":
+                    refuse(
+                        name, f"unset with the {self.policy} policy, which has no targets", target
+                    )
         check_number("widen_above", self.widen_above, 0, 1, above=True)
         check_number("widen_after_s", self.widen_after_s, 0)
         check_number("narrow_below", self.narrow_below, 0, 1)

@@ -54,6 +54,30 @@ class ReshapeReport:
     to_shape: tuple[int, ...] = ()
     requests_recomputed: int = 0
 
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Before and after. In an upgrade, a worker of an earlier version reports only widths."""
+        return self.from_shape or (self.from_width,), self.to_shape or (self.to_width,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Totals:
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    context_tokens: int = 0
+    prompt_steps: int = 0
+    prompt_s: float = 0.0
+    computed_tokens: int = 0
+    decode_steps: int = 0
+    decode_s: float = 0.0
+    decode_context: float = 0.0
+    decode_context_squared: float = 0.0
+    decode_context_s: float = 0.0
+    first_tokens: tuple[int, ...] = ()
+    token_gaps: tuple[int, ...] = ()
+
 
 @dataclass(frozen=True, kw_only=True)
 class GroupStats:
@@ -71,6 +95,9 @@ class GroupStats:
     reshapes: tuple[ReshapeReport, ...] = ()
     all_reduce_s: float = 0.0
     swapped: int = 0
+    all_reduce_token_s: float = 0.0
+    all_reduces: int = 0
+    totals: Totals = Totals()
 
     @property
     def cache_usage(self) -> float:

@@ -6,7 +6,7 @@ from typing import Any, get_args
 from elasticllm.core.checks import INT32_MAX
 from elasticllm.core.options import MAX_SWAP_GIB, EngineOptions
 from elasticllm.core.sizes import SIZE_PATTERN
-from elasticllm.core.spec import Autoscaling, Spec
+from elasticllm.core.spec import POLICIES, TARGET_RANGE_S, Autoscaling, Spec
 from elasticllm.rpc.tls import SERVER_NAME
 from elasticllm_operator.resource import GROUP, KIND, PLURAL, VERSION, Json, camel_case
 
@@ -84,6 +84,9 @@ def _engine_option(option: Field[Any]) -> Json:
 def _autoscaling() -> Json:
     texts = {
         "enabled": "Whether the shape follows the load.",
+        "policy": "cost weighs measured step and link times. thresholds sees only cache usage.",
+        "target_ttft_s": "The time to the first token that 99% of requests should be within.",
+        "target_tpot_s": "The same for a request's mean time between tokens.",
         "widen_above": "Grow when the cache usage, from 0 to 1, stays above this.",
         "widen_after_s": "How long the usage must stay high.",
         "narrow_below": "Shrink when the usage of the smaller shape would stay below this.",
@@ -91,15 +94,23 @@ def _autoscaling() -> Json:
     }
     properties = {}
     for option in fields(Autoscaling):
-        limits = {} if option.type is bool else {"minimum": 0}
-        if option.type is float and not option.name.endswith("_s"):
-            limits["maximum"] = 1
-        properties[camel_case(option.name)] = _field(
-            type(option.default), texts[option.name], default=option.default, **limits
-        )
-    rules = {"self.narrowBelow < self.widenAbove": "narrowBelow must be below widenAbove"}
+        kind: Any = (*get_args(option.type), option.type)[0]
+        keywords: Json = {} if option.default is None else {"default": option.default}
+        if kind is str:
+            keywords["enum"] = list(POLICIES)
+        elif option.name.startswith("target"):
+            keywords["minimum"], keywords["maximum"] = TARGET_RANGE_S
+        elif kind is float:
+            keywords |= {"minimum": 0} | ({} if option.name.endswith("_s") else {"maximum": 1})
+        properties[camel_case(option.name)] = _field(kind, texts[option.name], **keywords)
+    rules = {
+        "self.narrowBelow < self.widenAbove": "narrowBelow must be below widenAbove",
+        "self.policy == 'cost' || !(has(self.targetTtftSeconds) || has(self.targetTpotSeconds))": (
+            "only the cost policy has targets"
+        ),
+    }
     # The API server checks a default against the rules before it fills in the fields' own.
-    default = {name: schema["default"] for name, schema in properties.items()}
+    default = {name: each["default"] for name, each in properties.items() if "default" in each}
     return _object("When the shape changes.", properties, rules, default=default)
 
 
@@ -230,8 +241,10 @@ def _status() -> Json:
         "workers": _list("The leader first.", _object("A worker.", worker)),
     }
     reshape = {
-        "from": _field(int, "The width before."),
+        "from": _field(int, "The width before; of several groups, the largest."),
         "to": _field(int, "The width after."),
+        "fromShape": _list("The widths of the groups that took part.", {"type": "integer"}),
+        "toShape": _list("The widths of the groups that they became.", {"type": "integer"}),
         "reason": _field(str, "Why it was done."),
         "pauseSeconds": _field(float, "How long no token was made."),
         "durationSeconds": _field(float, "How long all of it took."),
@@ -255,7 +268,7 @@ def _status() -> Json:
         "workers": _field(int, "Workers in groups."),
         "spares": _field(int, "Started workers in no group."),
         "cacheUsagePercent": _field(int, "The share of the KV cache that live requests hold."),
-        "lastReshape": _object("The latest change of a group's layout.", reshape),
+        "lastReshape": _object("The latest reshape, merge or split.", reshape),
         "selector": _field(str, "Selects the worker pods, for an HPA."),
     }
     return _object("What is being served.", properties)

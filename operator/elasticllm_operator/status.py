@@ -145,6 +145,8 @@ def _reshape(report: ReshapeReport) -> Json:
     return {
         "from": report.from_width,
         "to": report.to_width,
+        "fromShape": list(report.shapes[0]),
+        "toShape": list(report.shapes[1]),
         "reason": report.reason,
         "pauseSeconds": round(report.pause_s, 4),
         "durationSeconds": round(report.duration_s, 2),

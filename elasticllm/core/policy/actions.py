@@ -57,12 +57,22 @@ class Reshape:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Regroup:
+    """A merge or a split, or one group absorbing another. Requests and their KV come along."""
+
+    sources: tuple[Layout, ...]
+    targets: tuple[Layout, ...]
+    allow_preemption: bool
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class SetMaxWidth:
     address: str
     max_width: int
 
 
-Action = Start | Stop | Warm | Unload | Form | Reshape | SetMaxWidth
+Action = Start | Stop | Warm | Unload | Form | Reshape | Regroup | SetMaxWidth
 
 
 def addresses_of(action: Action) -> set[str]:
@@ -76,4 +86,6 @@ def addresses_of(action: Action) -> set[str]:
             return {member.address for member in action.layout.members}
         case Reshape():
             return {member.address for member in action.old.members + action.layout.members}
+        case Regroup():
+            return {m.address for layout in action.sources + action.targets for m in layout.members}
     return set()

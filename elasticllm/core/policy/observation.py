@@ -102,7 +102,8 @@ class Observation:
     pending: tuple[Action, ...] = ()  # begun, and not yet seen in the workers' stats
     failures: Mapping[str, Failure] = field(default_factory=dict)  # by back-off topic
     demand: int = 0  # requests that gateways hold for want of a group
-    pinned_width: int | None = None  # asked for by hand
+    pinned_width: int | None = None  # asked for by hand, for every group
+    pinned_shape: tuple[int, ...] = ()  # the same for each one, widest first
 
     def backs_off(self, topic: str) -> bool:
         return topic in self.failures and self.now < self.failures[topic].retry_at

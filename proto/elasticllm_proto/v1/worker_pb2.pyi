@@ -1384,6 +1384,9 @@ class GroupStats(_message.Message):
     RESHAPES_FIELD_NUMBER: _builtins.int
     ALL_REDUCE_S_FIELD_NUMBER: _builtins.int
     SWAPPED_FIELD_NUMBER: _builtins.int
+    ALL_REDUCE_TOKEN_S_FIELD_NUMBER: _builtins.int
+    ALL_REDUCES_FIELD_NUMBER: _builtins.int
+    TOTALS_FIELD_NUMBER: _builtins.int
     kv_blocks_total: _builtins.int
     kv_blocks_used: _builtins.int
     """Held by live requests. Blocks that only the prefix cache keeps do not count."""
@@ -1403,6 +1406,9 @@ class GroupStats(_message.Message):
     """One token's all-reduce in this layout, timed after its first few steps. 0 before, and at width 1."""
     swapped: _builtins.int
     """Of the waiting requests, those whose KV is in swap space."""
+    all_reduce_token_s: _builtins.float
+    """What each further token adds to all_reduce_s, and how many all-reduces a step makes."""
+    all_reduces: _builtins.int
     @_builtins.property
     def missing_shards(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Shards that an outside caller deleted. The group refuses to generate while there are any."""
@@ -1411,6 +1417,8 @@ class GroupStats(_message.Message):
     def reshapes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReshapeReport]:
         """The latest ones, oldest first."""
 
+    @_builtins.property
+    def totals(self) -> Global___Totals: ...
     def __init__(
         self,
         *,
@@ -1428,14 +1436,90 @@ class GroupStats(_message.Message):
         reshapes: _abc.Iterable[Global___ReshapeReport] | None = ...,
         all_reduce_s: _builtins.float = ...,
         swapped: _builtins.int = ...,
+        all_reduce_token_s: _builtins.float = ...,
+        all_reduces: _builtins.int = ...,
+        totals: Global___Totals | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_reduce_s", b"all_reduce_s", "kv_blocks_longest", b"kv_blocks_longest", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "kv_blocks_wanted", b"kv_blocks_wanted", "max_width", b"max_width", "missing_shards", b"missing_shards", "preemptions", b"preemptions", "reshapes", b"reshapes", "running", b"running", "short_of_cache", b"short_of_cache", "steps", b"steps", "swapped", b"swapped", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_reduce_s", b"all_reduce_s", "all_reduce_token_s", b"all_reduce_token_s", "all_reduces", b"all_reduces", "kv_blocks_longest", b"kv_blocks_longest", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "kv_blocks_wanted", b"kv_blocks_wanted", "max_width", b"max_width", "missing_shards", b"missing_shards", "preemptions", b"preemptions", "reshapes", b"reshapes", "running", b"running", "short_of_cache", b"short_of_cache", "steps", b"steps", "swapped", b"swapped", "totals", b"totals", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GroupStats: _TypeAlias = GroupStats  # noqa: Y015
+
+@_typing.final
+class Totals(_message.Message):
+    """What one leader has been asked for and has done. Compare two readings only within an epoch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
+    CONTEXT_TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPT_STEPS_FIELD_NUMBER: _builtins.int
+    PROMPT_S_FIELD_NUMBER: _builtins.int
+    COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
+    DECODE_STEPS_FIELD_NUMBER: _builtins.int
+    DECODE_S_FIELD_NUMBER: _builtins.int
+    DECODE_CONTEXT_FIELD_NUMBER: _builtins.int
+    DECODE_CONTEXT_SQUARED_FIELD_NUMBER: _builtins.int
+    DECODE_CONTEXT_S_FIELD_NUMBER: _builtins.int
+    FIRST_TOKENS_FIELD_NUMBER: _builtins.int
+    TOKEN_GAPS_FIELD_NUMBER: _builtins.int
+    requests: _builtins.int
+    """New requests as they arrive, and how much of their prompts the prefix cache then had."""
+    prompt_tokens: _builtins.int
+    cached_tokens: _builtins.int
+    output_tokens: _builtins.int
+    """Tokens computed one to a step, and the tokens of KV cache that they read."""
+    context_tokens: _builtins.int
+    prompt_steps: _builtins.int
+    """Steps with a prompt in them, their time, and the prompt tokens that they computed."""
+    prompt_s: _builtins.float
+    computed_tokens: _builtins.int
+    decode_steps: _builtins.int
+    """The other steps, and the sums that fit a line to their time over the context that they read."""
+    decode_s: _builtins.float
+    decode_context: _builtins.float
+    decode_context_squared: _builtins.float
+    decode_context_s: _builtins.float
+    @_builtins.property
+    def first_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Requests by their time to the first token, and by their mean time between tokens. The buckets
+        end at 1, 1.5, 2, 3, 5 and 7 times 0.001, 0.01, ..., 100 seconds, and one more takes the rest.
+        """
+
+    @_builtins.property
+    def token_gaps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        requests: _builtins.int = ...,
+        prompt_tokens: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
+        output_tokens: _builtins.int = ...,
+        context_tokens: _builtins.int = ...,
+        prompt_steps: _builtins.int = ...,
+        prompt_s: _builtins.float = ...,
+        computed_tokens: _builtins.int = ...,
+        decode_steps: _builtins.int = ...,
+        decode_s: _builtins.float = ...,
+        decode_context: _builtins.float = ...,
+        decode_context_squared: _builtins.float = ...,
+        decode_context_s: _builtins.float = ...,
+        first_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        token_gaps: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "context_tokens", b"context_tokens", "decode_context", b"decode_context", "decode_context_s", b"decode_context_s", "decode_context_squared", b"decode_context_squared", "decode_s", b"decode_s", "decode_steps", b"decode_steps", "first_tokens", b"first_tokens", "output_tokens", b"output_tokens", "prompt_s", b"prompt_s", "prompt_steps", b"prompt_steps", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "token_gaps", b"token_gaps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Totals: _TypeAlias = Totals  # noqa: Y015
 
 @_typing.final
 class WorkerStats(_message.Message):

@@ -1,0 +1,95 @@
+"""Counts what a leader is asked for, what its steps cost, and how long its requests take.
+
+It only adds. The policy takes the difference of two readings, so a missed one loses nothing.
+"""
+
+from bisect import bisect_left
+from weakref import WeakKeyDictionary
+
+from elasticllm.core.scheduler import Outcome
+from elasticllm.core.sequence import Sequence
+from elasticllm.core.stats import Totals
+from elasticllm.core.step import StepPlan
+
+BUCKET_ENDS_S = [round(m * 10.0**e, 4) for e in range(-3, 3) for m in (1, 1.5, 2, 3, 5, 7)]
+
+
+class Meter:
+    def __init__(self) -> None:
+        self._requests = self._prompt_tokens = self._cached_tokens = 0
+        self._output_tokens = self._context_tokens = 0
+        self._prompt_steps, self._prompt_s, self._computed_tokens = 0, 0.0, 0
+        self._decode_steps, self._decode_s = 0, 0.0
+        self._context = self._context_squared = self._context_s = 0.0
+        self._first_tokens = [0] * (len(BUCKET_ENDS_S) + 1)
+        self._token_gaps = [0] * (len(BUCKET_ENDS_S) + 1)
+        self._prefilling: list[Sequence] = []
+        self._first_token_at: WeakKeyDictionary[Sequence, float] = WeakKeyDictionary()
+
+    def arrive(self, sequence: Sequence) -> None:
+        """One that resumes was counted where it first arrived."""
+        if len(sequence.tokens) == sequence.prompt_len:
+            self._requests += 1
+            self._prompt_tokens += sequence.prompt_len
+
+    def step(self, plan: StepPlan, seconds: float) -> None:
+        """`seconds` is how long the step kept the device, or the host if that was the slower."""
+        # Lists, because NumPy's fixed cost is above that of summing a usual batch.
+        lengths, tokens = plan.seq_lens.tolist(), len(plan.token_ids)
+        if tokens == len(lengths):
+            self.decodes(tokens, sum(lengths), seconds)
+            return
+        rows = plan.query_lens.tolist().count(1)
+        self._output_tokens += rows
+        self._context_tokens += sum(lengths[:rows])
+        self._prompt_steps += 1
+        self._prompt_s += seconds
+        self._computed_tokens += tokens - rows
+
+    def decodes(self, rows: int, context: float, seconds: float, steps: int = 1) -> None:
+        """Steps with no prompt. `context` and `seconds` are the means for one step."""
+        self._output_tokens += steps * rows
+        self._context_tokens += round(steps * context)
+        self._decode_steps += steps
+        self._decode_s += steps * seconds
+        self._context += steps * context
+        self._context_squared += steps * context * context
+        self._context_s += steps * context * seconds
+
+    def outcome(self, outcome: Outcome, now: float) -> None:
+        """`now` is on the clock of `Sequence.arrival`."""
+        for sequence, _, cached_tokens in outcome.starts:
+            if len(sequence.tokens) <= sequence.prompt_len + 1:
+                self._cached_tokens += cached_tokens
+                self._prefilling.append(sequence)
+        if self._prefilling:
+            for sequence in self._prefilling:
+                if len(sequence.tokens) > sequence.prompt_len:
+                    self._first_tokens[bisect_left(BUCKET_ENDS_S, now - sequence.arrival)] += 1
+                    self._first_token_at[sequence] = now
+            self._prefilling = [
+                s for s in self._prefilling if len(s.tokens) == s.prompt_len and not s.ended
+            ]
+        for sequence, _ in outcome.finished:
+            since = self._first_token_at.pop(sequence, None)
+            if since is not None and (gaps := len(sequence.tokens) - sequence.prompt_len - 1):
+                self._token_gaps[bisect_left(BUCKET_ENDS_S, (now - since) / gaps)] += 1
+
+    def totals(self) -> Totals:
+        return Totals(
+            requests=self._requests,
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            output_tokens=self._output_tokens,
+            context_tokens=self._context_tokens,
+            prompt_steps=self._prompt_steps,
+            prompt_s=self._prompt_s,
+            computed_tokens=self._computed_tokens,
+            decode_steps=self._decode_steps,
+            decode_s=self._decode_s,
+            decode_context=self._context,
+            decode_context_squared=self._context_squared,
+            decode_context_s=self._context_s,
+            first_tokens=tuple(self._first_tokens),
+            token_gaps=tuple(self._token_gaps),
+        )

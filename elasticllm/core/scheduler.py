@@ -8,7 +8,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple
 
 from elasticllm.core.batching import Row, Work
@@ -141,11 +141,12 @@ class Scheduler:
 
     def _continue_running(self, work: Work) -> None:
         victims: list[Sequence] = []
-        for sequence in list(self._running):
+        # After a merge there can be more than fit in a step. The others keep their blocks.
+        for sequence in list(islice(self._running, self.config.max_num_seqs)):
             length = len(sequence.tokens) + sequence.pending
             if (
                 not sequence.blocks  # preempted a moment ago
-                or sequence.detached
+                or sequence.holds
                 or (sequence.pending and length >= self._last_length(sequence))
                 or (self.hold_prefill and length - sequence.computed > 1)
             ):
@@ -172,7 +173,7 @@ class Scheduler:
         for sequence in self._waiting:
             if not work.tokens_left or len(self._running) >= self.config.max_num_seqs:
                 break
-            if sequence.detached or sequence.pending:
+            if sequence.holds or sequence.pending:
                 continue
             needed = blocks_for(len(sequence.tokens), size)
             # One that may outgrow this cache starts only if it leaves the others room.

@@ -2,11 +2,19 @@
 
 from array import array
 from dataclasses import dataclass
+from enum import Enum, auto
 from hashlib import blake2b
 
 from elasticllm.core.request import Request, SamplingParams
 
 DIGEST_BYTES = 16
+
+
+class Hold(Enum):
+    """What a sequence waits for, before it may be in a step."""
+
+    CLIENT = auto()  # it was handed over, and its client has not come back yet
+    GRAMMAR = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +63,7 @@ class Sequence:
         wants_scores = request.params.prompt_logprobs is not None and not request.output_token_ids
         self.scored = memory_rows + 1 if wants_scores else self.prompt_len
         self.started = False
-        self.detached = False  # handed over, and its client has not come back yet
+        self.holds: set[Hold] = set()
         self.ended = False
         self._digests: list[bytes] = []
 
@@ -119,5 +127,5 @@ class Sequence:
         sequence._digests = split_digests(state.digests)
         sequence.prompt_len, sequence.scored = state.prompt_len, state.scored
         sequence.computed, sequence.published = state.computed, state.published
-        sequence.started, sequence.detached = state.started, True
+        sequence.started, sequence.holds = state.started, {Hold.CLIENT}
         return sequence

@@ -39,7 +39,7 @@ def test_masks_follow_tokens_that_have_not_retired(tmp_path):
     assert scheduler.schedule(0) is None
     for sequence in sequences:
         assert released.get(timeout=120) == (sequence, None)
-        sequence.detached = False
+        sequence.holds.clear()
 
     rng, flying, samples, placeholders = random.Random(0), None, None, 0
     while scheduler.sequences:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from elasticllm.core.batching import Row
 from elasticllm.core.errors import ElasticLLMError, InvalidArgumentError, UnavailableError
-from elasticllm.core.sequence import Sequence
+from elasticllm.core.sequence import Hold, Sequence
 from elasticllm.core.structured import FIELD, StructuredOutputsParams, bad_schema
 from elasticllm.grammar.check import SchemaChecker
 from elasticllm.grammar.process import GrammarError, GrammarProcess
@@ -46,7 +46,7 @@ class Grammars:
     def hold(self, sequence: Sequence) -> None:
         """Keep a sequence out of steps until it has the matcher that it needs."""
         if (wanted := sequence.params.structured_outputs) and sequence not in self._matchers:
-            sequence.detached = True
+            sequence.holds.add(Hold.GRAMMAR)
             self._compiler.submit(self._prepare, sequence, wanted)
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from elasticllm.core.errors import ElasticLLMError, FailedPreconditionError, UnavailableError
 from elasticllm.core.request import Request
 from elasticllm.core.scheduler import Scheduler, SchedulerState, Step
-from elasticllm.core.sequence import Sequence
+from elasticllm.core.sequence import Hold, Sequence
 from elasticllm.core.stats import GroupStats, ReshapeReport
 from elasticllm.core.step import Ints
 from elasticllm.rpc.codec import decode
@@ -134,7 +134,7 @@ class Leader:
     def _release(self, sequence: Sequence, error: ElasticLLMError | None) -> None:
         """Let a request run now that its grammar is ready, or end it with the grammar's error."""
         with self._changed:
-            sequence.detached = False
+            sequence.holds.discard(Hold.GRAMMAR)
             if error and not sequence.ended:
                 self._requests.streams[sequence.request_id].refuse(sequence.request_id, error)
                 self._requests.drop(sequence.request_id)

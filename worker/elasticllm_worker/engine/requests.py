@@ -9,7 +9,7 @@ from elasticllm.core.errors import (
 )
 from elasticllm.core.request import Request
 from elasticllm.core.scheduler import Scheduler
-from elasticllm.core.sequence import Sequence
+from elasticllm.core.sequence import Hold, Sequence
 from elasticllm.core.stats import GroupStats, ModelInfo
 from elasticllm_worker.engine.streams import Stream
 
@@ -54,7 +54,7 @@ class Requests:
         sequence = Sequence(request, now, self._info.memory_rows)
         known = self._scheduler.sequences.get(request.request_id)
         if known and (known.tokens, known.params) == (sequence.tokens, sequence.params):
-            known.detached = False
+            known.holds.discard(Hold.CLIENT)
         else:
             try:
                 self._admit(request)

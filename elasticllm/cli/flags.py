@@ -25,6 +25,14 @@ def parse_devices(text: str | None) -> list[int] | None:
         refuse("--devices", "GPU numbers such as 0,1", text)
 
 
+def parse_shape(text: str) -> list[int]:
+    """With or without the brackets in which a shape is printed."""
+    try:
+        return [int(part) for part in text.strip().removeprefix("[").removesuffix("]").split(",")]
+    except ValueError:
+        refuse("--shape", "one width for each group, such as 2,1,1", text)
+
+
 def expand_options(command: Command) -> Command:
     """Give a command one flag for each field of its dataclass parameters, and pass those built."""
     parameters = inspect.signature(command).parameters.values()

@@ -37,6 +37,15 @@ def serve(
         ),
     ] = None,
     autoscale: Annotated[bool, _scaling("Follow the load, and not only `reshape`.")] = True,
+    autoscale_policy: Annotated[
+        str, _scaling("cost weighs measured step and link times. thresholds sees only cache usage.")
+    ] = Autoscaling.policy,
+    target_ttft: Annotated[
+        float | None, _scaling("Seconds to the first token, for 99% of requests.")
+    ] = None,
+    target_tpot: Annotated[
+        float | None, _scaling("A request's mean seconds between tokens, for 99% of requests.")
+    ] = None,
     widen_above: Annotated[
         float, _scaling("Widen when cache usage stays above this share.")
     ] = Autoscaling.widen_above,
@@ -66,10 +75,14 @@ def serve(
             clamp_max_width=max_tp is None,
             min_replicas=min_replicas,
             max_replicas=max(min_replicas, 1) if max_replicas is None else max_replicas,
+            lift_max_replicas=max_replicas is None,
             max_workers=max_workers,
             spares=spares,
             autoscaling=Autoscaling(
                 enabled=autoscale,
+                policy=autoscale_policy,
+                target_ttft_s=target_ttft,
+                target_tpot_s=target_tpot,
                 widen_above=widen_above,
                 widen_after_s=widen_after,
                 narrow_below=narrow_below,

@@ -43,10 +43,11 @@ def status(
 
 
 def reshape_line(reshape: dict[str, Any]) -> str:
+    lost = reshape.get("requests_recomputed")
     return (
         f"{reshape['from']} -> {reshape['to']}: paused {1000 * reshape['pause_s']:.1f} ms, moved "
-        f"{format_size(reshape['bytes_moved'])} in {reshape['duration_s']:.2f} s "
-        f"({reshape['reason']})"
+        f"{format_size(reshape['bytes_moved'])} in {reshape['duration_s']:.2f} s"
+        f"{f', recomputed {lost} requests' if lost else ''} ({reshape['reason']})"
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from elasticllm.client.groups import Group
 from elasticllm.core.errors import ElasticLLMError, UnauthenticatedError
+from elasticllm.core.latest import latest
 from elasticllm.core.stats import ReshapeReport, WorkerStats
 from elasticllm.rpc.connection import WorkerConnection
 from elasticllm.rpc.tls import configured_ca
@@ -159,10 +160,7 @@ class Directory:
 
     def _regroup(self) -> None:
         leaving = {stats.worker_id for stats in self.workers.values() if stats.leaving}
-        claims = (contact.group for contact in self._contacts.values() if contact.group)
-        # Around a change of leader two workers claim a group. The later epoch is right.
-        latest = {g.layout.group: g for g in sorted(claims, key=lambda g: g.layout.epoch)}
-        self.groups = [latest[name] for name in sorted(latest)]
+        self.groups = latest(contact.group for contact in self._contacts.values() if contact.group)
         for group in self.groups:
             group.leaving = any(member.worker_id in leaving for member in group.layout.members)
 

@@ -18,6 +18,7 @@ from elasticllm.core.overlay import Overlay
 from elasticllm.core.policy.actions import (
     Action,
     Form,
+    Regroup,
     Reshape,
     SetMaxWidth,
     Start,
@@ -25,6 +26,7 @@ from elasticllm.core.policy.actions import (
     Unload,
     Warm,
     addresses_of,
+    describe_change,
 )
 from elasticllm.core.policy.backoff import STARTING, Backoff, Relapses, topic_of
 from elasticllm.core.policy.reasons import Reason
@@ -118,10 +120,10 @@ class Actor:
                 # Told first, or it would refuse long requests in its first moments.
                 await worker(action.layout.leader.address).set_max_width(action.max_width)
                 await self._switch(action)
-            case Reshape():
+            case Reshape() | Regroup():
                 await self._switch(action)
 
-    async def _switch(self, action: Form | Reshape) -> None:
+    async def _switch(self, action: Form | Reshape | Regroup) -> None:
         if isinstance(action, Form):
             leader = self._observer.connection(action.layout.leader.address)
             report = await leader.reshape(action.layout, expected_epoch=0, reason=action.reason)
@@ -130,20 +132,32 @@ class Actor:
                 self._fail(topic_of(action), problem)  # this group serves, but the next one waits
                 return
         else:
-            report = await self._observer.connection(action.old.leader.address).reshape(
-                action.layout,
-                expected_epoch=action.old.epoch,
-                reason=action.reason,
-                allow_preemption=action.allow_preemption,
-            )
+            report = await self._move(action)
+            lost = report.requests_recomputed
             event = Reason.RESHAPED.because(
-                f"from width {report.from_width} to {report.to_width} with a pause of "
+                f"{describe_change(*report.shapes)} with a pause of "
                 f"{report.pause_s * 1000:.1f} ms, moving {format_size(report.bytes_moved)} in "
-                f"{report.duration_s:.1f} s: {action.reason}"
+                f"{report.duration_s:.1f} s{f' and recomputing {lost} requests' if lost else ''}: "
+                f"{action.reason}"
             )
         self.last_report = report
         self.backoff.succeed(topic_of(action))
         self._reporter.event(event)
+
+    async def _move(self, action: Reshape | Regroup) -> ReshapeReport:
+        if isinstance(action, Regroup):
+            return await self._observer.connection(action.sources[0].leader.address).regroup(
+                action.sources,
+                action.targets,
+                reason=action.reason,
+                allow_preemption=action.allow_preemption,
+            )
+        return await self._observer.connection(action.old.leader.address).reshape(
+            action.layout,
+            expected_epoch=action.old.epoch,
+            reason=action.reason,
+            allow_preemption=action.allow_preemption,
+        )
 
 
 async def _all(calls: Iterable[Awaitable[object]]) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from math import inf
@@ -13,10 +14,19 @@ from elasticllm.control.observer import INTERVAL_S, Observer
 from elasticllm.control.reporter import OnEvent, OnStatus, Reporter
 from elasticllm.core.errors import FailedPreconditionError, UnavailableError
 from elasticllm.core.fleet import Fleet
-from elasticllm.core.policy.actions import Form, Reshape, Start, Stop, addresses_of
+from elasticllm.core.latest import latest
+from elasticllm.core.policy.actions import (
+    Regroup,
+    Reshape,
+    SetMaxWidth,
+    Stop,
+    Warm,
+    addresses_of,
+    widths_of,
+)
 from elasticllm.core.policy.decide import Decision, decide
 from elasticllm.core.policy.history import History
-from elasticllm.core.policy.limits import check_width
+from elasticllm.core.policy.limits import check_shape, check_width
 from elasticllm.core.policy.observation import Observation
 from elasticllm.core.policy.reasons import Reason, as_error
 from elasticllm.core.spec import Group, Spec, Status
@@ -24,6 +34,8 @@ from elasticllm.core.stats import ReshapeReport
 from elasticllm.rpc.tls import configured_ca
 
 logger = logging.getLogger(__name__)
+
+Wanted = int | tuple[int, ...]  # one width for every group, or a shape with the widest first
 
 
 class Controller:
@@ -46,7 +58,7 @@ class Controller:
         self._actor = Actor(fleet, self._observer, self._reporter, self.wake)
         self._history = History(template=fleet.template, revision=revision)
         self._demand = 0
-        self._pin: tuple[int | None, float] = (None, inf)  # a width asked for by hand, and its end
+        self._pin: tuple[Wanted, float] = ((), inf)  # what was asked for by hand, and until when
         self._manual = asyncio.Lock()
         self._woken = asyncio.Event()
         self._waiters: list[asyncio.Future[Observation]] = []
@@ -99,29 +111,46 @@ class Controller:
             if not (self.status.progressing or seen.pending or self._actor.pending):
                 return
 
-    async def reshape(self, width: int) -> ReshapeReport:
-        """Take every group to `width`, and return once the workers left over are stopped."""
+    async def reshape(self, to: int | Sequence[int]) -> ReshapeReport:
+        """Take on a shape, or one width in every group. Returns once the surplus is stopped."""
         async with self._manual:
             self.wake()
             seen = await self._next_round()
             if self._spec.paused or self._is_held:
                 raise FailedPreconditionError("the controller is paused, so it reshapes nothing")
-            check_width(width, self._spec, self._history.model, seen)
+            wanted: Wanted
+            if isinstance(to, Sequence):
+                check_shape(to, self._spec, self._history.model, seen)
+                wanted = tuple(sorted(map(int, to), reverse=True))
+            else:
+                check_width(to, self._spec, self._history.model, seen)
+                wanted = int(to)
             pin, report = self._pin, self._actor.last_report
-            self._pin = (width, inf)
+            before, began = _shape(self.status), time.monotonic()
+            self._pin = (wanted, inf)
             self._actor.backoff.clear()
             try:
                 self.wake()
-                while not self._has_reached(width, await self._next_round()):
+                while not self._has_reached(wanted, await self._next_round()):
                     pass
             except BaseException:
                 self._pin = pin
                 raise
             rules = self._spec.autoscaling
-            self._pin = (width, time.time() + rules.narrow_after_s if rules.enabled else inf)
-            if (latest := self._actor.last_report) and latest is not report:
-                return latest
-            return _unchanged(self.status.groups[0])
+            self._pin = (wanted, time.time() + rules.narrow_after_s if rules.enabled else inf)
+            after, last = _shape(self.status), self._actor.last_report
+            if not last or last is report or not last.from_width:
+                last = _without_moves(self.status.groups[0], wanted, before == after)
+                last = replace(
+                    last, duration_s=0.0 if before == after else time.monotonic() - began
+                )
+            return replace(
+                last,
+                from_shape=before,
+                to_shape=after,
+                from_width=max(before, default=0),
+                to_width=after[0],
+            )
 
     async def hold(self) -> Hold:
         """Begin no action until `release`, and lend out the workers once none is under way."""
@@ -140,13 +169,15 @@ class Controller:
         self._is_held = False
         self.wake()
 
-    def _has_reached(self, width: int, seen: Observation) -> bool:
+    def _has_reached(self, wanted: Wanted, seen: Observation) -> bool:
         if self.status.degraded and any(r.stats.missing_shards for r in seen.replicas):
             raise as_error(self.status.degraded)
         actions = (*seen.pending, *self._actor.pending.values())
-        if seen.is_stirring or any(isinstance(a, Form | Reshape | Start | Stop) for a in actions):
+        if seen.is_stirring or any(not isinstance(a, Warm | SetMaxWidth) for a in actions):
             return False
-        if seen.replicas and all(r.width == width and r.is_steady for r in seen.replicas):
+        shape = widths_of(replica.layout for replica in seen.replicas)
+        is_there = set(shape) == {wanted} if isinstance(wanted, int) else shape == wanted
+        if is_there and all(replica.is_steady for replica in seen.replicas):
             return True
         if seen.failures and self.status.degraded:
             raise as_error(self.status.degraded)
@@ -189,7 +220,8 @@ class Controller:
         workers = await self._observer.look(await self._fleet.list(), in_use)
         if self._fleet.template != self._history.template:
             self._actor.backoff.clear()
-        now, (width, until) = time.time(), self._pin
+        now = time.time()
+        wanted = self._pin[0] if now < self._pin[1] else ()
         return Observation(
             now=now,
             workers=tuple(workers),
@@ -198,7 +230,8 @@ class Controller:
             pending=pending,
             failures=self._actor.backoff.current(now),
             demand=self._demand,
-            pinned_width=width if now < until else None,
+            pinned_width=wanted if isinstance(wanted, int) else None,
+            pinned_shape=() if isinstance(wanted, int) else wanted,
         )
 
     def _act(self, decision: Decision, seen: Observation) -> None:
@@ -213,14 +246,18 @@ class Controller:
 
     def _describe(self, decision: Decision, seen: Observation) -> Status:
         # While the lead changes hands, one look can miss both leaders.
-        groups = {g.layout.group: g for g in self.status.groups if g.layout.group in seen.changing}
-        for replica in seen.replicas:
-            if not replica.stats.missing_shards:
-                groups[replica.name] = Group(layout=replica.layout, stats=replica.stats)
+        groups = [
+            Group(layout=replica.layout, stats=replica.stats)
+            for replica in seen.replicas
+            if not replica.stats.missing_shards
+        ]
+        moving = {a.old for a in seen.pending if isinstance(a, Reshape)}
+        moving.update(old for a in seen.pending if isinstance(a, Regroup) for old in a.sources)
+        groups += [group for group in self.status.groups if group.layout in moving]
         reports = [report for replica in seen.replicas for report in replica.stats.reshapes]
         reports += filter(None, [self.status.last_reshape])  # its group may be gone
         return Status(
-            groups=tuple(groups[name] for name in sorted(groups)),
+            groups=tuple(latest(groups)),
             spares=sum(bool(worker.model) for worker in seen.idle),
             workers=len(seen.live),
             model=self._history.model or next((r.model for r in seen.replicas), None),
@@ -234,13 +271,19 @@ class Controller:
         )
 
 
-def _unchanged(group: Group) -> ReshapeReport:
+def _shape(status: Status) -> tuple[int, ...]:
+    return widths_of(group.layout for group in status.groups)
+
+
+def _without_moves(group: Group, wanted: Wanted, is_same: bool) -> ReshapeReport:
+    """Nothing changed, or groups only came and went."""
+    what = f"width is {wanted}" if isinstance(wanted, int) else f"shape is {list(wanted)}"
     return ReshapeReport(
         group=group.layout.group,
         epoch=group.layout.epoch,
         from_width=group.layout.width,
         to_width=group.layout.width,
-        reason=f"the width is {group.layout.width} already",
+        reason=f"the {what} {'already' if is_same else 'now, as was asked for'}",
         pause_s=0.0,
         duration_s=0.0,
         prepare_s=0.0,

@@ -58,10 +58,10 @@ class LocalDeployment:
     async def addresses(self) -> list[str]:
         return [w.address for w in await self._fleet.list() if w.address and not w.ended]
 
-    async def reshape(self, width: int) -> ReshapeReport:
+    async def reshape(self, to: int | Sequence[int]) -> ReshapeReport:
         if not self._task:
             raise FailedPreconditionError("the deployment has not been started")
-        return await self._controller.reshape(width)
+        return await self._controller.reshape(to)
 
     async def hold(self) -> Hold:
         return await self._controller.hold()

@@ -16,7 +16,7 @@ BUCKET_ENDS_S = [round(m * 10.0**e, 4) for e in range(-3, 3) for m in (1, 1.5, 2
 
 class Meter:
     def __init__(self) -> None:
-        self._requests = self._prompt_tokens = self._cached_tokens = 0
+        self._requests = self._prompt_tokens = self._prompts_squared = self._cached_tokens = 0
         self._output_tokens = self._context_tokens = 0
         self._prompt_steps, self._prompt_s, self._computed_tokens = 0, 0.0, 0
         self._decode_steps, self._decode_s = 0, 0.0
@@ -29,8 +29,12 @@ class Meter:
     def arrive(self, sequence: Sequence) -> None:
         """One that resumes was counted where it first arrived."""
         if len(sequence.tokens) == sequence.prompt_len:
-            self._requests += 1
-            self._prompt_tokens += sequence.prompt_len
+            self.request(sequence.prompt_len)
+
+    def request(self, prompt_tokens: int) -> None:
+        self._requests += 1
+        self._prompt_tokens += prompt_tokens
+        self._prompts_squared += prompt_tokens * prompt_tokens
 
     def step(self, plan: StepPlan, seconds: float) -> None:
         """`seconds` is how long the step kept the device, or the host if that was the slower."""
@@ -40,11 +44,15 @@ class Meter:
             self.decodes(tokens, sum(lengths), seconds)
             return
         rows = plan.query_lens.tolist().count(1)
+        self.prompts(rows, sum(lengths[:rows]), tokens - rows, seconds)
+
+    def prompts(self, rows: int, context: int, computed: int, seconds: float) -> None:
+        """A step with `computed` tokens of prompts, beside `rows` that read `context` tokens."""
         self._output_tokens += rows
-        self._context_tokens += sum(lengths[:rows])
+        self._context_tokens += context
         self._prompt_steps += 1
         self._prompt_s += seconds
-        self._computed_tokens += tokens - rows
+        self._computed_tokens += computed
 
     def decodes(self, rows: int, context: float, seconds: float, steps: int = 1) -> None:
         """Steps with no prompt. `context` and `seconds` are the means for one step."""
@@ -65,7 +73,7 @@ class Meter:
         if self._prefilling:
             for sequence in self._prefilling:
                 if len(sequence.tokens) > sequence.prompt_len:
-                    self._first_tokens[bisect_left(BUCKET_ENDS_S, now - sequence.arrival)] += 1
+                    self.first_token(now - sequence.arrival)
                     self._first_token_at[sequence] = now
             self._prefilling = [
                 s for s in self._prefilling if len(s.tokens) == s.prompt_len and not s.ended
@@ -73,12 +81,19 @@ class Meter:
         for sequence, _ in outcome.finished:
             since = self._first_token_at.pop(sequence, None)
             if since is not None and (gaps := len(sequence.tokens) - sequence.prompt_len - 1):
-                self._token_gaps[bisect_left(BUCKET_ENDS_S, (now - since) / gaps)] += 1
+                self.token_gap((now - since) / gaps)
+
+    def first_token(self, seconds: float) -> None:
+        self._first_tokens[bisect_left(BUCKET_ENDS_S, seconds)] += 1
+
+    def token_gap(self, seconds: float) -> None:
+        self._token_gaps[bisect_left(BUCKET_ENDS_S, seconds)] += 1
 
     def totals(self) -> Totals:
         return Totals(
             requests=self._requests,
             prompt_tokens=self._prompt_tokens,
+            prompts_squared=self._prompts_squared,
             cached_tokens=self._cached_tokens,
             output_tokens=self._output_tokens,
             context_tokens=self._context_tokens,

@@ -55,6 +55,7 @@ class Spec:
     autoscaling: Autoscaling = field(default_factory=Autoscaling)
     paused: bool = False  # observe and report, but change nothing
     clamp_max_width: bool = False  # max_width is a default, so a model with fewer shards is fine
+    lift_max_replicas: bool = False  # max_replicas is a default, so a shape by hand may exceed it
     replace_in_place: bool = False  # a rollout with no room for both stops an old group first
     schedule_timeout_s: float = 300.0  # then a partly scheduled group gives its workers back
 
@@ -69,7 +70,7 @@ class Spec:
         if self.max_workers is not None:
             least = max(self.workers or 0, self.min_width * max(1, self.min_replicas))
             check_int("max_workers", self.max_workers, least)
-        for name in ("paused", "clamp_max_width", "replace_in_place"):
+        for name in ("paused", "clamp_max_width", "lift_max_replicas", "replace_in_place"):
             check_bool(name, getattr(self, name))
         check_number("schedule_timeout_s", self.schedule_timeout_s, 0, above=True)
 

@@ -64,6 +64,7 @@ class ReshapeReport:
 class Totals:
     requests: int = 0
     prompt_tokens: int = 0
+    prompts_squared: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
     context_tokens: int = 0

@@ -114,12 +114,14 @@ def _operating_routes(gateway: Gateway, public: bool) -> APIRouter:
     async def reshape(body: ReshapeBody) -> dict[str, Any]:
         if gateway.reshape is None:
             raise HTTPException(
-                403, "the ElasticLLM resource decides the shape here: change its tensorParallel"
+                403,
+                "the ElasticLLM resource decides the shape: change tensorParallel or replicas",
             )
         if public and not gateway.options.api_key:
             raise HTTPException(403, "on a public address, reshaping needs a server with --api-key")
+        wanted = body.wanted()
         await gateway.client.wait_for_model()
         # A caller that leaves must not stop it halfway.
-        return describe_reshape(await asyncio.shield(gateway.reshape(body.tensor_parallel_size)))
+        return describe_reshape(await asyncio.shield(gateway.reshape(wanted)))
 
     return routes

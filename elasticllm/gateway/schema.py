@@ -179,4 +179,15 @@ class DetokenizeBody(ModelBody):
 
 
 class ReshapeBody(Body):
-    tensor_parallel_size: int
+    tensor_parallel_size: int | None = None
+    shape: Many[int] | None = None
+
+    def wanted(self) -> int | list[int]:
+        if self.shape is not None and self.tensor_parallel_size is None:
+            return list(self.shape)
+        if self.tensor_parallel_size is not None and self.shape is None:
+            return self.tensor_parallel_size
+        raise InvalidArgumentError(
+            "give either tensor_parallel_size, for every group, or shape, such as [2, 1, 1]",
+            param="shape",
+        )

@@ -20,7 +20,7 @@ from elasticllm.gateway.options import GatewayOptions
 from elasticllm.gateway.tool_calls import FORMATS, CallFormat
 from elasticllm.grammar.check import SchemaChecker
 
-Reshape = Callable[[int], Awaitable[ReshapeReport]]
+Reshape = Callable[[int | list[int]], Awaitable[ReshapeReport]]
 
 
 class Gateway:

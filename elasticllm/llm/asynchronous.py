@@ -37,6 +37,9 @@ class AsyncLLM:
         tensor_parallel_size: int = 1,
         max_tensor_parallel_size: int | None = None,
         autoscale: bool = True,
+        autoscale_policy: str = Autoscaling.policy,
+        target_ttft: float | None = None,
+        target_tpot: float | None = None,
         min_replicas: int = 1,
         max_replicas: int | None = None,
         max_workers: int | None = None,
@@ -64,9 +67,15 @@ class AsyncLLM:
             max_width=max_tensor_parallel_size,
             min_replicas=min_replicas,
             max_replicas=max(min_replicas, 1) if max_replicas is None else max_replicas,
+            lift_max_replicas=max_replicas is None,
             max_workers=max_workers,
             spares=spares,
-            autoscaling=Autoscaling(enabled=autoscale),
+            autoscaling=Autoscaling(
+                enabled=autoscale,
+                policy=autoscale_policy,
+                target_ttft_s=target_ttft,
+                target_tpot_s=target_tpot,
+            ),
         )
         self._local = LocalModel(
             spec,
@@ -159,8 +168,11 @@ class AsyncLLM:
         if (aborted := self._aborts.get(request_id)) and not aborted.done():
             aborted.set_result(None)
 
-    async def reshape(self, tensor_parallel_size: int) -> ReshapeReport:
-        """Change the width while requests run. Returns once the old memory is released."""
+    async def reshape(self, tensor_parallel_size: int | Sequence[int]) -> ReshapeReport:
+        """Take every group to a width, or take on a shape such as [2, 1, 1], while requests run.
+
+        Returns once the old memory is released.
+        """
         await self.start()
         await self._training.admit()
         return await self._local.reshape(tensor_parallel_size)

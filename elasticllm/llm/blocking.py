@@ -97,8 +97,11 @@ class LLM:
         ]
         return self.generate(chats, sampling_params, use_tqdm=use_tqdm)
 
-    def reshape(self, tensor_parallel_size: int) -> ReshapeReport:
-        """Change the width while requests run. Returns once the old memory is released."""
+    def reshape(self, tensor_parallel_size: int | Sequence[int]) -> ReshapeReport:
+        """Take every group to a width, or take on a shape such as [2, 1, 1], while requests run.
+
+        Returns once the old memory is released.
+        """
         return run_blocking(self._engine.reshape(tensor_parallel_size))
 
     def sleep(self, level: int = 1) -> None:

@@ -43,10 +43,11 @@ class LocalModel:
             await self.close()
             raise
 
-    async def reshape(self, width: int) -> ReshapeReport:
-        check_int("tensor_parallel_size", width, 1)
+    async def reshape(self, to: int | Sequence[int]) -> ReshapeReport:
+        if not isinstance(to, list | tuple):
+            check_int("tensor_parallel_size", to, 1)
         self.client.check_open()
-        report = await self.deployment.reshape(width)
+        report = await self.deployment.reshape(to)
         await self.client.directory.refresh()  # the next request is checked against the new cache
         return report
 

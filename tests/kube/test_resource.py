@@ -57,7 +57,7 @@ def test_every_field_of_the_controllers_spec_can_be_set():
     ).controller_spec()
     default = Spec(engine=EngineOptions(model="org/model"))
     unset = [f.name for f in fields(Spec) if getattr(spec, f.name) == getattr(default, f.name)]
-    assert unset == ["clamp_max_width"]  # for `serve`, which guesses a max width
+    assert unset == ["clamp_max_width", "lift_max_replicas"]  # for the local defaults
     assert (spec.min_width, spec.max_width, spec.min_replicas, spec.max_replicas) == (2, 4, 0, 3)
     assert spec.engine == EngineOptions(model="org/model", max_model_len=99, worker_memory="1Gi")
     assert spec.autoscaling == Autoscaling(widen_after_s=7)

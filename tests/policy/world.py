@@ -7,6 +7,7 @@ from elasticllm.core.fleet import FleetWorker
 from elasticllm.core.options import EngineOptions
 from elasticllm.core.policy.actions import (
     Form,
+    Regroup,
     Reshape,
     SetMaxWidth,
     Start,
@@ -24,7 +25,7 @@ from elasticllm.core.spec import Spec
 from elasticllm.core.stats import GroupStats, ModelInfo, WorkerStats
 
 TICK_S, START_S = 0.5, 5.0
-DURATION_S = {Warm: 1.0, Form: 2.0, Reshape: 2.0}
+DURATION_S = {Warm: 1.0, Form: 2.0, Reshape: 2.0, Regroup: 2.0}
 BLOCKS = (100, 400, 600, 1000, 1000, 1000, 1000, 2200)
 
 
@@ -57,6 +58,7 @@ class World:
         self.devices, self.cordoned = {}, set()
         self.template, self.hub_revision = "v1", "commit-1"
         self.load_problem = self.pull_problem = self.pinned_width = None
+        self.pinned_shape, self.regroup_problem = (), None
         self.load, self.demand, self.missing_shards = Load(), 0, ()
         self.now, self.processes, self.log = 0.0, {}, []
         self._numbers, self._running = count(), []
@@ -133,7 +135,6 @@ class World:
 
     def _tick(self):
         self.now += TICK_S
-        self._schedule()
         for entry in list(self._running):
             action, due, is_known = entry
             members = [self.processes.get(address) for address in addresses_of(action)]
@@ -141,6 +142,7 @@ class World:
                 self._running.remove(entry)
                 if all(p and not p.died_at for p in members):
                     self._finish(action, is_known)
+        self._schedule()
         seen = Observation(
             now=self.now,
             workers=tuple(map(self._observe, self.processes.values())),
@@ -150,6 +152,7 @@ class World:
             failures=self.backoff.current(self.now),
             demand=self.demand,
             pinned_width=self.pinned_width,
+            pinned_shape=self.pinned_shape,
         )
         self.history = self.history.after(seen, self.spec)
         self.decision = decide(self.spec, seen, self.history)
@@ -243,14 +246,35 @@ class World:
                 for member in action.layout.members:
                     self._load(member.address, action.options, member.shards)
                 if is_known:
-                    self._switch(action)
+                    self._switch(action, action.layout, action)
             case Reshape() if self.processes[action.old.leader.address].stats.layout:
                 assert self.processes[action.old.leader.address].stats.layout == action.old
                 assert not self.missing_shards
                 for member in action.old.members:
                     self._set(member.address, layout=None, shards=())
                 assert not any(self.processes[at].stats.shards for at in addresses_of(action))
-                self._switch(action)
+                self._switch(action, action.layout, self.processes[action.old.leader.address])
+            case Regroup() if self.regroup_problem:
+                self.backoff.fail(topic_of(action), self.regroup_problem, self.now)
+            case Regroup():
+                self._regroup(action)
+
+    def _regroup(self, action):
+        leaders = [self.processes[source.leader.address] for source in action.sources]
+        if not all(leader.stats.layout for leader in leaders):
+            return
+        assert tuple(leader.stats.layout for leader in leaders) == action.sources
+        assert len({layout.group for layout in action.targets}) == len(action.targets)
+        involved = [self.processes[address] for address in addresses_of(action)]
+        assert len({(p.stats.device_name, p.listed.template) for p in involved}) == 1
+        assert min(t.epoch for t in action.targets) > max(p.stats.highest_epoch for p in involved)
+        for source in action.sources:
+            for member in source.members:
+                self._set(member.address, layout=None, shards=())
+        assert not any(process.stats.shards for process in involved)
+        widest = max(leaders, key=lambda leader: leader.max_width)
+        for layout in action.targets:
+            self._switch(action, layout, widest)
 
     def _add_unit(self):
         unit = f"unit-{next(self._numbers)}"
@@ -291,8 +315,7 @@ class World:
         assert process.stats.model in (None, model)
         self._set(address, model=model, shards=shards)
 
-    def _switch(self, action):
-        layout = action.layout
+    def _switch(self, action, layout, source):
         layout.check(len(self.blocks))
         members = [self.processes[member.address] for member in layout.members]
         assert self.blocks[layout.width - 1], "the weights do not fit"
@@ -302,7 +325,6 @@ class World:
             self._set(
                 member.address, layout=layout, shards=member.shards, highest_epoch=layout.epoch
             )
-        source = action if isinstance(action, Form) else self.processes[action.old.leader.address]
         members[0].max_width = source.max_width
         self.backoff.succeed(topic_of(action))
 

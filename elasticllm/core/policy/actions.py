@@ -1,5 +1,6 @@
 """What the policy can ask for. Workers are named by their addresses."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from elasticllm.core.layout import Layout
@@ -65,6 +66,10 @@ class Regroup:
     allow_preemption: bool
     reason: str
 
+    @property
+    def change(self) -> str:
+        return describe_change(widths_of(self.sources), widths_of(self.targets))
+
 
 @dataclass(frozen=True, kw_only=True)
 class SetMaxWidth:
@@ -73,6 +78,16 @@ class SetMaxWidth:
 
 
 Action = Start | Stop | Warm | Unload | Form | Reshape | Regroup | SetMaxWidth
+
+
+def widths_of(layouts: Iterable[Layout]) -> tuple[int, ...]:
+    return tuple(sorted((layout.width for layout in layouts), reverse=True))
+
+
+def describe_change(old: Sequence[int], new: Sequence[int]) -> str:
+    if len(old) == len(new) == 1:
+        return f"from width {old[0]} to {new[0]}"
+    return f"from {list(old)} to {list(new)}"
 
 
 def addresses_of(action: Action) -> set[str]:

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from elasticllm.core.layout import Layout
-from elasticllm.core.policy.actions import Action, Form, Reshape, Start, Stop, Warm
+from elasticllm.core.policy.actions import Action, Form, Regroup, Reshape, Start, Stop, Warm
 from elasticllm.core.policy.reasons import Reason
 from elasticllm.core.spec import Problem
 
 STARTING, LOADING, OTHER = "starting workers", "loading the model", "other calls"
+REGROUPING = "merging or splitting"
 MAX_DELAY_S = 60.0
 MAX_RELAPSES = 5  # what one request can cause before its client gives it up
 
@@ -20,6 +21,8 @@ def topic_of(action: Action) -> str:
             return LOADING
         case Reshape():
             return action.layout.group
+        case Regroup():
+            return REGROUPING
     return OTHER
 
 

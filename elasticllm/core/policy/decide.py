@@ -3,7 +3,16 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from elasticllm.core.policy.actions import Action, Form, Reshape, Stop, Unload, Warm, addresses_of
+from elasticllm.core.policy.actions import (
+    Action,
+    Form,
+    Regroup,
+    Reshape,
+    Stop,
+    Unload,
+    Warm,
+    addresses_of,
+)
 from elasticllm.core.policy.backoff import LOADING, STARTING
 from elasticllm.core.policy.history import History
 from elasticllm.core.policy.limits import Limits, find_limits
@@ -61,6 +70,8 @@ def _progress(
         if isinstance(action, Reshape):
             widths = f"from width {action.old.width} to {action.layout.width}"
             yield Reason.RESHAPING.because(f"{widths}: {action.reason}")
+        elif isinstance(action, Regroup):
+            yield Reason.RESHAPING.because(f"{action.change}: {action.reason}")
         elif isinstance(action, Form):
             width = action.layout.width
             yield Reason.LOADING_MODEL.because(f"for a group of width {width}: {action.reason}")

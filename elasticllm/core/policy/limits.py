@@ -1,8 +1,9 @@
 """What the spec, the model and the fleet allow together, and what they rule out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from elasticllm.core.checks import check_int
+from elasticllm.core.checks import check_int, refuse
 from elasticllm.core.errors import DoesNotFitError, InvalidArgumentError, UnavailableError
 from elasticllm.core.layout import useful_widths
 from elasticllm.core.policy.observation import Observation
@@ -68,6 +69,40 @@ def find_limits(spec: Spec, model: ModelInfo | None, unit_size: int) -> Limits:
 
 def check_width(width: int, spec: Spec, model: ModelInfo | None, seen: Observation) -> None:
     """Refuse a width that is asked for by hand, if the groups cannot all have it."""
+    limits = _check_one_width(width, spec, model, seen)
+    groups = max(1, spec.min_replicas, min(len(seen.replicas), spec.max_replicas))
+    if groups * width > limits.budget:
+        raise DoesNotFitError(
+            f"{groups} × width {width} takes {groups * width} workers, but there may be only "
+            f"{limits.budget}: ask for a shape with fewer groups, such as [{width}]"
+        )
+
+
+def check_shape(
+    shape: Sequence[int], spec: Spec, model: ModelInfo | None, seen: Observation
+) -> None:
+    """The same for a width for each group."""
+    if not shape:
+        refuse("the shape", "one width for each group, such as [2, 1, 1]", list(shape))
+    for width in shape:
+        check_int("each width of the shape", width, 1)
+    for width in sorted(set(shape)):
+        limits = _check_one_width(width, spec, model, seen)
+    is_above = len(shape) > spec.max_replicas and not spec.lift_max_replicas
+    if len(shape) < spec.min_replicas or is_above:
+        raise InvalidArgumentError(
+            f"a shape of {len(shape)} groups is outside the bounds of {spec.min_replicas} to "
+            f"{spec.max_replicas} replicas: start with other bounds (min_replicas and "
+            f"max_replicas, or --min-replicas and --max-replicas)"
+        )
+    if sum(shape) > limits.budget:
+        raise DoesNotFitError(
+            f"that shape takes {sum(shape)} workers, but there may be only {limits.budget}: that "
+            f"is the least of the GPUs, max_workers, and max_replicas times the largest width"
+        )
+
+
+def _check_one_width(width: int, spec: Spec, model: ModelInfo | None, seen: Observation) -> Limits:
     check_int("the tensor-parallel width", width, 1)
     if not model:
         raise UnavailableError("the model is not loaded yet")
@@ -87,12 +122,7 @@ def check_width(width: int, spec: Spec, model: ModelInfo | None, seen: Observati
             f"the {format_size(model.weight_bytes)} of {model.name} leave no room for a KV cache "
             f"at width {width}: the smallest width that fits is {limits.floor}"
         )
-    groups = max(1, spec.min_replicas, len(seen.replicas))
-    if groups * width > limits.budget:
-        raise DoesNotFitError(
-            f"{groups} × width {width} takes {groups * width} workers, but there may be only "
-            f"{limits.budget}"
-        )
+    return limits
 
 
 def _above_shards(which: str, width: int, model: ModelInfo) -> Problem:

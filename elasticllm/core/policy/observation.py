@@ -5,8 +5,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from elasticllm.core.fleet import FleetWorker
+from elasticllm.core.latest import latest
 from elasticllm.core.layout import Layout, Member
-from elasticllm.core.policy.actions import Action, Form, Reshape, Stop, Unload, addresses_of
+from elasticllm.core.policy.actions import (
+    Action,
+    Form,
+    Regroup,
+    Reshape,
+    Stop,
+    Unload,
+    addresses_of,
+)
 from elasticllm.core.policy.backoff import Failure
 from elasticllm.core.stats import GroupStats, ModelInfo, WorkerStats
 
@@ -105,6 +114,10 @@ class Observation:
     pinned_width: int | None = None  # asked for by hand, for every group
     pinned_shape: tuple[int, ...] = ()  # the same for each one, widest first
 
+    @property
+    def is_pinned(self) -> bool:
+        return bool(self.pinned_width or self.pinned_shape)
+
     def backs_off(self, topic: str) -> bool:
         return topic in self.failures and self.now < self.failures[topic].retry_at
 
@@ -146,18 +159,16 @@ class Observation:
         live = {worker.address: worker for worker in self.live}
         dead = {worker.address for worker in self.workers} - live.keys()
         dead.update(at for a in self.pending if isinstance(a, Unload) for at in a.addresses)
-        found: dict[str, Replica] = {}
+        found = []
         for leader in self.live:
             stats = leader.stats
             if not (stats and stats.layout and stats.group and stats.model):
                 continue
             addresses = [member.address for member in stats.layout.members]
-            # While the lead changes hands, one look can catch both leaders.
-            rival = found.get(stats.layout.group)
-            if dead.intersection(addresses) or (rival and rival.layout.epoch > stats.layout.epoch):
+            if dead.intersection(addresses):
                 continue
             workers = tuple(live[address] for address in addresses if address in live)
-            found[stats.layout.group] = Replica(
+            replica = Replica(
                 layout=stats.layout,
                 stats=stats.group,
                 model=stats.model,
@@ -165,7 +176,8 @@ class Observation:
                 is_outdated=leader.template != self.template,
                 is_steady=all(map(self._is_at_rest, workers)),
             )
-        return [found[name] for name in sorted(found)]
+            found.append(replica)
+        return latest(found)
 
     @cached_property
     def up_to_date(self) -> list[Replica]:
@@ -179,8 +191,15 @@ class Observation:
     def changing(self) -> dict[str, Layout]:
         """Where the up-to-date groups that are being formed or reshaped will end."""
         outdated = {replica.name for replica in self.outdated}
-        layouts = (a.layout for a in self.pending if isinstance(a, Form | Reshape))
+        layouts = [a.layout for a in self.pending if isinstance(a, Form | Reshape)]
+        layouts += [to for a in self.pending if isinstance(a, Regroup) for to in a.targets]
         return {layout.group: layout for layout in layouts if layout.group not in outdated}
+
+    @cached_property
+    def settled(self) -> list[Replica]:
+        """The up-to-date groups that are neither changing nor being merged into another."""
+        sources = {s.group for a in self.pending if isinstance(a, Regroup) for s in a.sources}
+        return [r for r in self.up_to_date if r.name not in sources and r.name not in self.changing]
 
     @cached_property
     def engaged(self) -> set[str]:

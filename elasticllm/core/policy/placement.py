@@ -3,11 +3,18 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from elasticllm.core.layout import split_evenly
 from elasticllm.core.policy.observation import Worker
 
 
-def pick(pool: Sequence[Worker], count: int, beside: Sequence[Worker] = ()) -> list[Worker]:
-    """Up to `count` workers of one kind to join `beside`: from its units, its nodes, its zones."""
+def pick(
+    pool: Sequence[Worker], count: int, beside: Sequence[Worker] = (), *, num_shards: int = 0
+) -> list[Worker]:
+    """Up to `count` workers of one kind to join `beside`: from its units, its nodes, its zones.
+
+    With `num_shards`, ties go to those that hold the most of the shards that they will have.
+    """
+    runs = split_evenly(num_shards, max(1, len(beside) + count))
     kinds = Counter(worker.kind for worker in beside or pool)
     holders = Counter(worker.kind for worker in pool if worker.shards)
     kind = max(kinds, key=lambda k: (min(kinds[k], count), holders[k]), default=None)
@@ -18,8 +25,9 @@ def pick(pool: Sequence[Worker], count: int, beside: Sequence[Worker] = ()) -> l
         wanted = len(beside) + count - len(chosen)
         near = [any(_places(worker)[i] == _places(c)[i] for c in chosen) for i in range(3)]
         room = [sum(_places(worker)[i] == _places(w)[i] for w in left) for i in range(3)]
+        held = sum(shard in runs[len(chosen)] for shard in worker.shards)
         # Of the units with room enough, the fullest one leaves the others whole.
-        return bool(worker.shards), *near, *(min(each, wanted) for each in room), -room[0]
+        return bool(worker.shards), *near, *(min(each, wanted) for each in room), -room[0], held
 
     while left and len(chosen) < len(beside) + count:
         chosen.append(max(left, key=merit))

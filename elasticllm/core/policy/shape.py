@@ -1,6 +1,9 @@
 """What shape we want: a width for each group. It names no worker, and no step to get there."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 from elasticllm.core.policy.history import History
 from elasticllm.core.policy.limits import Limits
@@ -30,28 +33,62 @@ class Shape:
 
 
 def want_shape(spec: Spec, limits: Limits, seen: Observation, history: History) -> Shape:
-    replicas = [replica for replica in seen.up_to_date if replica.name not in seen.changing]
+    replicas = seen.settled
     if not limits.is_feasible:
         return Shape(targets=tuple(Target(replica=r, width=r.width) for r in replicas))
     if seen.pinned_width:
         limits = replace(limits, floor=seen.pinned_width, ceiling=seen.pinned_width)
     rules = Thresholds(spec, limits, history) if spec.autoscaling.enabled else None
     taken = sum(layout.width for layout in seen.changing.values())
+    budget = limits.budget - taken
 
-    targets = [_choose_width(replica, limits, rules, seen) for replica in replicas]
-    targets = _choose_replicas(targets, spec, limits, rules, seen, history)
-    targets = _share(targets, limits, limits.budget - taken, spec.min_replicas - len(seen.changing))
-    if spec.workers is not None:
-        most = spec.max_replicas - len(seen.changing)
-        targets = _use_up(
-            targets, limits, limits.budget - taken, most, f"workers is {spec.workers}"
-        )
+    if seen.pinned_shape:
+        rules = None
+        targets = _assign(seen.pinned_shape, f"{list(seen.pinned_shape)} was asked for", seen)
+    else:
+        targets = [_choose_width(replica, limits, rules, seen) for replica in replicas]
+        targets = _choose_replicas(targets, spec, limits, rules, seen, history)
+        targets = _share(targets, limits, budget, spec.min_replicas - len(seen.changing))
+        if spec.workers is not None:
+            most = spec.max_replicas - len(seen.changing)
+            targets = _use_up(targets, limits, budget, most, f"workers is {spec.workers}")
 
     room = max(0, limits.total - taken - sum(target.width for target in targets))
     spares = min(spec.spares, room) if spec.workers is None else room
     growth = sum(max(0, target.width - target.present_width) for target in targets)
     reserve = max(0, rules.reserve(replicas) - growth) if rules else 0
     return Shape(targets=tuple(targets), spares=spares, reserve=min(reserve, room - spares))
+
+
+def _assign(shape: Sequence[int], reason: str, seen: Observation) -> list[Target]:
+    """Give each group one of these widths, so that few change, and those are close together."""
+    widths = sorted(shape, reverse=True)
+    for layout in seen.changing.values():
+        if widths:
+            widths.remove(min(widths, key=lambda width: abs(width - layout.width)))
+    nodes = Counter(replica.workers[0].node for replica in seen.settled)
+    units = Counter(replica.workers[0].unit for replica in seen.settled)
+
+    def readiness(replica: Replica) -> tuple[object, ...]:
+        """To change: last come those that most should."""
+        stats, leader = replica.stats, replica.workers[0]
+        return (
+            not stats.missing_shards,
+            replica.is_draining or stats.kv_blocks_longest > stats.kv_blocks_total,
+            *(units[leader.unit], nodes[leader.node], leader.node, leader.created_at, leader.unit),
+        )
+
+    targets, others = [], []
+    for replica in sorted(seen.settled, key=readiness):
+        if replica.width in widths or replica.stats.missing_shards:
+            targets.append(Target(replica=replica, width=replica.width))
+            if widths:
+                widths.remove(min(widths, key=lambda width: abs(width - replica.width)))
+        else:
+            others.append(replica)
+    others.sort(key=lambda r: (r.is_draining, -r.stats.kv_blocks_longest, -r.width))
+    pairs = zip_longest(others, widths)
+    return targets + [Target(replica=r, width=width or 0, reason=reason) for r, width in pairs]
 
 
 def _choose_width(
@@ -128,7 +165,7 @@ def _share(targets: list[Target], limits: Limits, budget: int, min_replicas: int
     for claims in (
         [min(target.width, limits.floor) for target in targets[: max(0, min_replicas)]],
         [needed(target) for target in targets],
-        [min(target.width, target.present_width) for target in targets],
+        [min(t.width, t.present_width and max(t.present_width, limits.floor)) for t in targets],
         [target.width for target in targets],
     ):
         for index, claim in enumerate(claims):
@@ -138,7 +175,7 @@ def _share(targets: list[Target], limits: Limits, budget: int, min_replicas: int
 
     shared = []
     for target, width in zip(targets, granted, strict=True):
-        if width < min(target.width, target.present_width):
+        if width < min(target.width, target.present_width) and target.present_width >= limits.floor:
             target = replace(target, reason=f"all groups together may have {limits.budget} workers")
         elif target.present_width < width < target.width:
             target = replace(target, reason=f"{target.reason}, but only width {width} is allowed")

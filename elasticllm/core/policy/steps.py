@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from elasticllm.core.layout import Layout, plan_layout
 from elasticllm.core.policy import placement
-from elasticllm.core.policy.actions import Action, Form, Reshape, SetMaxWidth, Unload, Warm
-from elasticllm.core.policy.backoff import LOADING, OTHER, STARTING
+from elasticllm.core.policy.actions import Action, Form, Regroup, Reshape, SetMaxWidth, Unload, Warm
+from elasticllm.core.policy.backoff import LOADING, OTHER, REGROUPING, STARTING
 from elasticllm.core.policy.history import History
 from elasticllm.core.policy.limits import Limits
 from elasticllm.core.policy.observation import Observation, Replica, Worker
 from elasticllm.core.policy.reasons import Reason
+from elasticllm.core.policy.regrouping import Team, divide, find_exchange, find_heirs
 from elasticllm.core.policy.rollout import due_to_retire
 from elasticllm.core.policy.shape import Shape, Target
 from elasticllm.core.policy.thresholds import blocks_in_demand
@@ -43,6 +44,7 @@ class Steps:
         self._coming = [worker for worker in seen.free if worker not in warm]
         # Waiting for the rest of a unit keeps a group from spanning two where one would do.
         unready = {worker.unit for worker in self._coming}
+        self._heirs: list[Replica] = []  # the groups that are free to absorb another
 
         self.pool = [worker for worker in warm if worker.unit not in unready]
         self.actions: list[Action] = []
@@ -55,7 +57,13 @@ class Steps:
         def urgency(target: Target) -> tuple[bool, bool]:
             return not (target.replica and target.replica.is_draining), bool(target.replica)
 
-        for target in sorted(shape.targets, key=urgency):
+        # Survivors of a lost group have its weights already, so they form the next one.
+        exchange = find_exchange(shape.targets, may_form=not self._seen.survivors)
+        left = list(shape.targets)
+        for target in self._exchange(exchange) if exchange else ():
+            left.remove(target)
+        self._heirs = [t.replica for t in left if t.replica and t.width == t.present_width]
+        for target in sorted(left, key=urgency):
             if not target.replica:
                 self._form(target)
             elif target.replica.is_steady and not target.width:
@@ -98,7 +106,7 @@ class Steps:
         """Serve as soon as there are workers enough, and leave the rest to a reshape."""
         seen, model = self._seen, self._history.model
         width, holders = target.width, [worker for worker in self.pool if worker.shards]
-        if model and holders and not seen.pinned_width:
+        if model and holders and not seen.is_pinned:
             has_gap = len({shard for w in holders for shard in w.shards}) < model.num_shards
             width = max(width, min(len(holders) + has_gap, self._limits.ceiling))
         workers = placement.pick(self.pool, width)
@@ -151,7 +159,8 @@ class Steps:
     def _move(self, replica: Replica, workers: list[Worker], reason: str) -> None:
         self._take(workers)
         width, blocks = len(workers), replica.blocks(len(workers))
-        by_hand = width == self._seen.pinned_width  # then the leader refuses what does not fit
+        # By hand, the leader refuses what does not fit.
+        by_hand = width == self._seen.pinned_width or width in self._seen.pinned_shape
         if self._seen.backs_off(replica.name):
             self.waits.append(Reason.BACKING_OFF.because(f"the reshape will be retried: {reason}"))
         elif width < replica.width and replica.stats.kv_blocks_longest > blocks and not by_hand:
@@ -164,6 +173,71 @@ class Steps:
                     old=replica.layout,
                     layout=self._layout(replica.name, workers, replica.model.num_shards),
                     allow_preemption=width > replica.width or must_happen,
+                    reason=reason,
+                )
+            )
+
+    def _exchange(self, targets: list[Target]) -> list[Target]:
+        """Merge or split, or wait until that can be done. Returns the targets that this covers."""
+        sources = [target.replica for target in targets if target.replica]
+        if not all(source.is_steady for source in sources):
+            return targets
+        spares = [w for w in self.pool if not w.shards and w.kind == sources[0].workers[0].kind]
+        have = sum(source.width for source in sources) + len(spares)
+        # A new group that would get no worker from the others is formed in the usual way.
+        while any(not target.replica for target in targets):
+            last = max(i for i, target in enumerate(targets) if not target.replica)
+            if sum(target.width for target in targets) - targets[last].width < have:
+                break
+            targets = targets[:last] + targets[last + 1 :]
+        if not any(target.width > target.present_width for target in targets):
+            return []
+        reasons = [target.reason for target in targets if not target.reason.startswith("workers")]
+        reason = next(iter(reasons), targets[0].reason)
+        widths = [target.width for target in targets if target.width]
+        if sum(widths) > have and self._is_stalled:
+            widths = self._cut_down(widths, have, sources[0])
+            reason += ", and no more workers are to be had"
+        if sum(widths) > have or sorted(widths) == sorted(source.width for source in sources):
+            self._hold(replace(targets[0], reason=reason), spares)
+            return targets
+        is_outside_bounds = len(self._seen.settled) > self._spec.max_replicas or any(
+            not self._limits.floor <= source.width <= self._limits.ceiling for source in sources
+        )
+        must_happen = is_outside_bounds and not self._seen.is_pinned
+        self._regroup(sources, divide(sources, spares, widths), reason, must_happen=must_happen)
+        return targets
+
+    def _cut_down(self, widths: list[int], workers: int, like: Replica) -> list[int]:
+        """The widest groups first, each as wide as it usefully can be."""
+        steps, cut = self._limits.steps(like.model), []
+        for wanted in sorted(widths, reverse=True):
+            most = min(wanted, workers - sum(cut))
+            if width := max((w for w in (wanted, *steps) if w <= most), default=0):
+                cut.append(width)
+        return cut or widths
+
+    def _regroup(
+        self, sources: list[Replica], teams: list[Team], reason: str, *, must_happen: bool
+    ) -> None:
+        self._take([worker for team in teams for worker in team.workers])
+        sizes = [sources[0].blocks(len(team.workers)) for team in teams]
+        may_preempt = must_happen or sum(sizes) >= sum(s.stats.kv_blocks_total for s in sources)
+        # One that is too long for its group already is no worse off in another.
+        longest = max(min(s.stats.kv_blocks_longest, s.stats.kv_blocks_total) for s in sources)
+        used = 0 if may_preempt else sum(source.stats.kv_blocks_used for source in sources)
+        if self._seen.backs_off(REGROUPING):
+            self.waits.append(Reason.BACKING_OFF.because(f"the reshape will be retried: {reason}"))
+        elif (longest > max(sizes) or used > sum(sizes)) and not self._seen.is_pinned:
+            why = f"the live requests do not fit in groups of {sizes} KV blocks"
+            self.waits.append(Reason.WAITING_FOR_REQUESTS.because(f"{reason}, but {why}"))
+        else:
+            shards = sources[0].model.num_shards
+            self.actions.append(
+                Regroup(
+                    sources=tuple(source.layout for source in sources),
+                    targets=tuple(self._layout(team.name, team.workers, shards) for team in teams),
+                    allow_preemption=may_preempt,
                     reason=reason,
                 )
             )
@@ -191,7 +265,21 @@ class Steps:
             self._retire(replica, f"{reason}, and no other worker is to be had")
 
     def _retire(self, replica: Replica, reason: str) -> None:
-        if self._seen.backs_off(OTHER):
+        """Its requests move with their KV if they can. If not, their clients send them again."""
+        stats, seen = replica.stats, self._seen
+        is_whole = len(replica.workers) == replica.width and not stats.missing_shards
+        can_move = is_whole and (seen.is_pinned or REGROUPING not in seen.failures)
+        if can_move and stats.running + stats.waiting:
+            if heirs := find_heirs(replica, self._heirs):
+                self._heirs = [heir for heir in self._heirs if heir not in heirs]
+                teams = [Team(workers=list(heir.workers), name=heir.name) for heir in heirs]
+                self._regroup([*heirs, replica], teams, reason, must_happen=not seen.is_pinned)
+                return
+            if not replica.is_outdated and any(
+                isinstance(action, Regroup) for action in (*seen.pending, *self.actions)
+            ):
+                return  # its heir is absorbing another group first
+        if seen.backs_off(OTHER):
             self.waits.append(Reason.BACKING_OFF.because(f"retiring will be retried: {reason}"))
         else:
             addresses = tuple(worker.member.address for worker in replica.workers)

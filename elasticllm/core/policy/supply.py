@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from math import ceil
 
 from elasticllm.core.policy import placement
-from elasticllm.core.policy.actions import Form, Reshape, Start, Stop, Warm, addresses_of
+from elasticllm.core.policy.actions import Form, Regroup, Reshape, Start, Stop, Warm, addresses_of
 from elasticllm.core.policy.backoff import STARTING
 from elasticllm.core.policy.history import History
 from elasticllm.core.policy.observation import Observation, Worker
@@ -112,7 +112,7 @@ def _give_back(spec: Spec, steps: Steps, seen: Observation, in_use: set[str]) ->
 
 def _stop_surplus(shape: Shape, steps: Steps, seen: Observation, in_use: set[str]) -> Stop | None:
     actions = (*seen.pending, *steps.actions)
-    if seen.is_stirring or any(isinstance(action, Form | Reshape) for action in actions):
+    if seen.is_stirring or any(isinstance(action, Form | Reshape | Regroup) for action in actions):
         return None
     growth = sum(
         max(0, target.width - (len(target.replica.staying) if target.replica else 0))

@@ -1457,6 +1457,7 @@ class Totals(_message.Message):
     REQUESTS_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPTS_SQUARED_FIELD_NUMBER: _builtins.int
     OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
     CONTEXT_TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_STEPS_FIELD_NUMBER: _builtins.int
@@ -1473,6 +1474,8 @@ class Totals(_message.Message):
     """New requests as they arrive, and how much of their prompts the prefix cache then had."""
     prompt_tokens: _builtins.int
     cached_tokens: _builtins.int
+    prompts_squared: _builtins.int
+    """The sum of the squares of their prompts' lengths."""
     output_tokens: _builtins.int
     """Tokens computed one to a step, and the tokens of KV cache that they read."""
     context_tokens: _builtins.int
@@ -1500,6 +1503,7 @@ class Totals(_message.Message):
         requests: _builtins.int = ...,
         prompt_tokens: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
+        prompts_squared: _builtins.int = ...,
         output_tokens: _builtins.int = ...,
         context_tokens: _builtins.int = ...,
         prompt_steps: _builtins.int = ...,
@@ -1515,7 +1519,7 @@ class Totals(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "context_tokens", b"context_tokens", "decode_context", b"decode_context", "decode_context_s", b"decode_context_s", "decode_context_squared", b"decode_context_squared", "decode_s", b"decode_s", "decode_steps", b"decode_steps", "first_tokens", b"first_tokens", "output_tokens", b"output_tokens", "prompt_s", b"prompt_s", "prompt_steps", b"prompt_steps", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "token_gaps", b"token_gaps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "context_tokens", b"context_tokens", "decode_context", b"decode_context", "decode_context_s", b"decode_context_s", "decode_context_squared", b"decode_context_squared", "decode_s", b"decode_s", "decode_steps", b"decode_steps", "first_tokens", b"first_tokens", "output_tokens", b"output_tokens", "prompt_s", b"prompt_s", "prompt_steps", b"prompt_steps", "prompt_tokens", b"prompt_tokens", "prompts_squared", b"prompts_squared", "requests", b"requests", "token_gaps", b"token_gaps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -36,8 +36,10 @@ def worker(
         raise InvalidArgumentError(f"set {TOKEN_VARIABLE}: the shard API gives away the weights")
     if not find_spec("torch"):
         raise FailedPreconditionError("a worker needs PyTorch: install the 'worker' extra")
+    from elasticllm_worker.heap import use_one_arena
     from elasticllm_worker.process import exit_with, run_worker
 
+    use_one_arena()
     # A local worker shares its parent's terminal, where only trouble is worth a line.
     level = os.environ.get(LOG_LEVEL_VARIABLE, "INFO" if ready_fd is None else "WARNING")
     logging.basicConfig(format=f"%(asctime)s worker[{os.getpid()}] %(levelname)s %(message)s")

@@ -45,11 +45,27 @@ class Layout:
             raise InvalidArgumentError("a layout needs a group name, and an epoch of at least 1")
 
 
+def check_apart(name: str, layouts: Sequence[Layout], num_shards: int) -> None:
+    """For groups that serve side by side."""
+    for layout in layouts:
+        layout.check(num_shards)
+    groups = [layout.group for layout in layouts]
+    workers = [member.worker_id for layout in layouts for member in layout.members]
+    if not layouts or len(set(groups)) < len(groups) or len(set(workers)) < len(workers):
+        raise InvalidArgumentError(
+            f"{name} must have at least one layout, and no two with the same group or worker"
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Move:
     source: Member
     target: Member
     shards: tuple[int, ...]
+
+    @property
+    def stays(self) -> bool:
+        return self.source.worker_id == self.target.worker_id
 
 
 def split_evenly(total: int, parts: int) -> list[range]:
@@ -106,11 +122,14 @@ def plan_layout(*, group: str, epoch: int, num_shards: int, workers: Sequence[Me
     return Layout(group=group, epoch=epoch, members=tuple(members))
 
 
-def plan_moves(old: Layout, new: Layout) -> list[Move]:
+def overlaps(sources: Sequence[Member], targets: Sequence[Member]) -> list[Move]:
     return [
         Move(source=source, target=target, shards=shards)
-        for source in old.members
-        for target in new.members
-        if source.worker_id != target.worker_id
-        and (shards := tuple(s for s in source.shards if s in target.shards))
+        for source in sources
+        for target in targets
+        if (shards := tuple(s for s in source.shards if s in target.shards))
     ]
+
+
+def plan_moves(old: Layout, new: Layout) -> list[Move]:
+    return [move for move in overlaps(old.members, new.members) if not move.stays]

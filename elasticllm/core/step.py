@@ -22,6 +22,10 @@ def slots_of(blocks: Ints, block_size: int) -> Ints:
     return np.add.outer(blocks * block_size, range(block_size), dtype=np.int32).ravel()
 
 
+def pack_slots(slots: Ints) -> bytes:
+    return slots.astype("<i4").tobytes()
+
+
 @dataclass(frozen=True, kw_only=True)
 class StepPlan:
     """Sequences with one token come first. Negative token ids are placeholders."""

@@ -80,8 +80,8 @@ def _report_points(reports):
 
     def between_points(name, method):
         def run(driver, *arguments):
-            step = STEP_OF[name] if driver._current else "form"
-            steps[driver._peers] = step, driver._current, driver._target
+            step = STEP_OF[name] if driver._sources else "form"
+            steps[driver._peers] = step, driver._sources, driver._targets
             try:
                 reach(driver._peers)
                 result = method(driver, *arguments)

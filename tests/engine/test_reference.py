@@ -19,14 +19,14 @@ def generate(folder, prompt, corrupt):
     model = LoadedModel(EngineOptions(model=folder, worker_memory="4MiB"), Device())
     model.read_shards(range(4))
     model.store.hold(range(4), 16)
-    runner = Runner(model, [range(4)], 0, Communicator())
+    runner = Runner(model, [range(4)], 0, Communicator(), 0)
     scheduler = Scheduler(model.limits, SchedulerState(capacity=16))
     sequence = Sequence(Request(request_id="a", prompt_token_ids=prompt, params=greedy(60)), 0)
     scheduler.add(sequence)
     while step := scheduler.schedule(0):
         scheduler.retire(step, runner.forward(step.plan).argmax(1).tolist())
         if corrupt and len(sequence.tokens) == len(prompt) + 1:
-            for cache in model.store.caches(range(1)):  # as if one head's block had not moved
+            for cache in model.store.caches(range(1), 0):  # as if one head's block had not moved
                 cache[0, sequence.blocks[1]] = torch.zeros(())
     model.store.close()
     return sequence.request().output_token_ids

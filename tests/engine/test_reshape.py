@@ -14,6 +14,7 @@ from elasticllm.core.options import EngineOptions
 from tests.support import scenarios
 from tests.support.checkpoints import save_tiny_llama
 from tests.support.reference import assert_greedy, random_prompts
+from tests.support.scenarios import assert_settled
 from tests.support.workers import greedy, wait_until
 
 
@@ -25,17 +26,6 @@ def any_layouts(seed, workers, num_shards, count):
         cuts = [0, *sorted(rng.sample(range(1, num_shards), len(members) - 1)), num_shards]
         runs = [range(*pair) for pair in pairwise(cuts)]
         yield dict(zip(members, rng.sample(runs, len(runs)), strict=True))
-
-
-def assert_settled(bench):
-    """Every shard is held once, and workers outside the group have no pages."""
-    for worker in bench.workers:
-        stats = worker.stats()
-        assert not stats.busy
-        assert stats.shards == bench.layout.shards_of(worker.worker_id)
-        assert stats.layout == (bench.layout if stats.shards else None)
-        assert stats.memory.weight_bytes + stats.memory.kv_bytes <= stats.memory.budget_bytes
-        assert bool(stats.memory.weight_bytes) == bool(stats.memory.kv_bytes) == bool(stats.shards)
 
 
 def test_live_kv_moves_between_any_layouts_and_is_not_recomputed(bench, tiny_llama):

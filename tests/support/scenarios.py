@@ -1,12 +1,14 @@
 """Engine checks that run on the CPU and on a GPU alike."""
 
 import random
+from itertools import islice
 
 import numpy as np
 import pytest
 import torch
 
 from elasticllm.core.errors import UnavailableError
+from elasticllm.core.layout import split_evenly
 from elasticllm.core.options import EngineOptions
 from elasticllm.core.request import SamplingParams
 from elasticllm_worker.loading.model import LoadedModel
@@ -32,6 +34,70 @@ def reshape_while_generating(bench, model, targets, *, count=6, vocab=509, lengt
     outputs += generation.result()
     assert [output.finished.reason for output in outputs] == ["length"] * len(prompts)
     assert_greedy(model, prompts, [output.tokens for output in outputs])
+
+
+def assert_settled(bench, layouts=None):
+    """Every shard is held once in each group, and workers in none have no pages."""
+    for worker in bench.workers:
+        stats = worker.stats()
+        layout = next((x for x in layouts or [bench.layout] if x.shards_of(worker.worker_id)), None)
+        assert not stats.busy
+        assert stats.layout == layout
+        assert stats.shards == (layout.shards_of(worker.worker_id) if layout else ())
+        assert stats.memory.weight_bytes + stats.memory.kv_bytes <= stats.memory.budget_bytes
+        assert bool(stats.memory.weight_bytes) == bool(stats.memory.kv_bytes) == bool(stats.shards)
+
+
+def regroup_while_generating(bench, model, shapes, *, lengths=(200, 300)):
+    """Each group of each shape gets requests, which live through the next regroups."""
+    rng, layouts, batches, reports = random.Random(0), [bench.layout], [], []
+    for shape in shapes:
+        for layout in layouts:
+            prompts = [[5] * 40 + own for own in random_prompts(rng.random(), 3, 1, 70)]
+            params = [greedy(rng.randint(*lengths)) for _ in prompts]
+            batches.append(bench.begin(prompts, params, layout))
+            batches[-1].wait_for_tokens(rng.randint(1, 40))
+        workers = iter(rng.sample(bench.workers, sum(shape)))
+        layouts, report = bench.regroup(layouts, [list(islice(workers, n)) for n in shape])
+        reports.append(report)
+        assert_settled(bench, layouts)
+    assert_all_greedy(model, batches)
+    return reports
+
+
+def assert_all_greedy(model, batches):
+    outputs = [output for batch in batches for output in batch.result()]
+    assert {output.finished.reason for output in outputs} == {"length"}
+    prompts = [output.request.prompt_token_ids for output in outputs]
+    assert_greedy(model, prompts, [output.tokens for output in outputs])
+
+
+def fill_cache(bench, layout, seed, *, count=12):
+    """Requests that hold 95% of a group's cache or more, and go on to want more than it has."""
+    leader = bench.leader_of(layout)
+    blocks = leader.stats().group.kv_blocks_total
+    lengths = [16 * len(run) - 15 for run in split_evenly(blocks - count, count)]
+    prompts = [random_prompts(100 * seed + n, 1, size, size)[0] for n, size in enumerate(lengths)]
+    batch = bench.begin(prompts, greedy(300), layout)
+    wait_until(lambda: leader.stats().group.cache_usage >= 0.95)
+    return batch
+
+
+def merge_and_split_full_caches(bench, model):
+    first, second = bench.workers[:2]
+    layouts = [bench.layout, bench.form([second], "other")]
+    batches = [fill_cache(bench, layout, seed) for seed, layout in enumerate(layouts)]
+    layouts, merge = bench.regroup(layouts, [[first, second]])
+    assert_settled(bench, layouts)
+    assert_all_greedy(model, batches)
+    batch = fill_cache(bench, layouts[0], 2, count=24)
+    layouts, split = bench.regroup(layouts, [[first], [second]], allow_preemption=True)
+    assert_settled(bench, layouts)
+    assert_all_greedy(model, [batch])
+    print(merge, split)
+    assert (merge.from_shape, merge.to_shape, split.to_shape) == ((1, 1), (2,), (1, 1))
+    assert merge.requests_recomputed == 0 < merge.bytes_moved
+    assert 0 < split.requests_recomputed < 24  # two copies of the weights leave less room
 
 
 def assert_logprobs_match(bench, model, tolerance):

@@ -112,7 +112,10 @@ class Bench:
 
     @property
     def leader(self):
-        return next(w for w in self.workers if w.worker_id == self.layout.leader.worker_id)
+        return self.leader_of(self.layout)
+
+    def leader_of(self, layout):
+        return next(w for w in self.workers if w.worker_id == layout.leader.worker_id)
 
     def group(self):
         return self.leader.stats().group
@@ -123,11 +126,12 @@ class Bench:
             self.info, *_ = threads.map(lambda w: w.load(self.options).model, self.workers)
         self.form(self.workers[:width])
 
-    def form(self, workers):
-        layout = self.plan(workers)
+    def form(self, workers, group="g"):
+        layout = replace(self.plan(workers), group=group)
         for worker, member in zip(workers, layout.members, strict=True):
             worker.load(self.options, member.shards)
         self._reshape(workers[0], layout, expected_epoch=0)
+        return layout
 
     def plan(self, workers):
         members = [worker.member() for worker in workers]
@@ -151,8 +155,20 @@ class Bench:
         self.layout = layout
         return report
 
-    def begin(self, prompts, params):
-        return Generation(self, prompts, params)
+    def regroup(self, sources, teams, **fields):
+        """Make a group of each list of workers. Return their layouts, and the report."""
+        targets = [replace(self.plan(team), group=f"g{next(_numbers)}") for team in teams]
+        request = pb.RegroupRequest(
+            sources=[encode(layout, pb.Layout) for layout in sources],
+            targets=[encode(layout, pb.Layout) for layout in targets],
+            **fields,
+        )
+        report = decode(self.leader_of(sources[0]).call("Regroup", request), ReshapeReport)
+        self.layout = targets[0]
+        return targets, report
+
+    def begin(self, prompts, params, layout=None):
+        return Generation(self, prompts, params, layout)
 
     def generate(self, prompts, params):
         return [output.tokens for output in self.begin(prompts, params).result()]
@@ -190,19 +206,20 @@ class Output:
 
 
 class Generation:
-    """Requests on one stream, which follows a change of leader and fails on anything else."""
+    """Requests on one stream, which follows them to new leaders and fails on anything else."""
 
-    def __init__(self, bench, prompts, params):
+    def __init__(self, bench, prompts, params, layout=None):
         each = params if isinstance(params, list) else [params] * len(prompts)
         self._bench, self.outputs, self.error = bench, {}, None
         for prompt, own in zip(prompts, each, strict=True):
             request = Request(request_id=str(next(_numbers)), prompt_token_ids=prompt, params=own)
             self.outputs[request.request_id] = Output(request)
-        self.resume()
+        self.resume(layout)
 
-    def resume(self):
+    def resume(self, layout=None):
         self.error = None
-        self._thread = threading.Thread(target=self._run, args=(self._bench.leader,), daemon=True)
+        arguments = (layout or self._bench.layout).leader.address, list(self.outputs)
+        self._thread = threading.Thread(target=self._run, args=arguments, daemon=True)
         self._thread.start()
 
     @property
@@ -222,27 +239,32 @@ class Generation:
             raise self.error
         return list(self.outputs.values())
 
-    def _run(self, worker):
+    def _run(self, address, names):
         try:
-            while address := self._read(worker):
-                worker = next(w for w in self._bench.workers if w.address == address)
+            moved = self._read(next(w for w in self._bench.workers if w.address == address), names)
+            with ThreadPoolExecutor() as threads:
+                list(threads.map(self._run, moved, moved.values()))
         except Exception as error:
             self.error = error
 
-    def _read(self, worker):
+    def _read(self, worker, names):
+        """Return the requests that have moved, by their new leaders."""
         adds = [
             encode(replace(output.request, output_token_ids=output.tokens), pb.Request)
-            for output in self.outputs.values()
+            for output in map(self.outputs.get, names)
             if not output.finished
         ]
-        messages = iter([pb.GenerateRequest(add=adds)])
+        messages, moved = iter([pb.GenerateRequest(add=adds)]), {}
         with translated(worker.address):
-            self.call = worker.stub.Generate(messages, metadata=bearer(TOKEN))
-            for response in self.call:
+            call = self.call = worker.stub.Generate(messages, metadata=bearer(TOKEN))
+            for response in call:
                 if response.moved_to:
-                    return response.moved_to
+                    for name in names:
+                        leader = response.moved_elsewhere.get(name, response.moved_to)
+                        moved.setdefault(leader, []).append(name)
+                    break
                 self._take(response)
-        return None
+        return moved
 
     def _take(self, response):
         for started in response.started:

@@ -1,7 +1,8 @@
 """Calls from this worker to others."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
@@ -48,6 +49,11 @@ class Peers:
     def call(self, address: str, name: str, request: Request, timeout: float | None = None) -> Any:
         with translated(address):
             return self._invoke(address, name, request, 0, timeout)
+
+    def call_all(self, addresses: Sequence[str], name: str, request: Message) -> None:
+        """Side by side. It raises once every call has ended."""
+        with ThreadPoolExecutor(len(addresses) or 1, name) as threads:
+            list(threads.map(lambda address: self.call(address, name, request), addresses))
 
     def stream(self, address: str, name: str, request: Request, lane: int = 0) -> Any:
         """Each lane is a connection of its own. The caller translates the errors."""

@@ -28,10 +28,13 @@ from elasticllm_worker.device import open_device
 from elasticllm_worker.heap import trim_heap
 from elasticllm_worker.loading.model import LoadedModel
 from elasticllm_worker.membership import Membership
+from elasticllm_worker.memory.store import Cache
 from elasticllm_worker.peers import Peers
 from elasticllm_worker.reshape.lease import Lease
+from elasticllm_worker.reshape.regroup_lease import RegroupLease
 from elasticllm_worker.sleep.sleeper import Sleeper
 from elasticllm_worker.transfer.chunked import Receiver
+from elasticllm_worker.transfer.items import Cargo
 
 logger = logging.getLogger(__name__)
 
@@ -123,7 +126,7 @@ class Worker:
     def _hold(self, shards: Collection[int], peers: Iterable[str]) -> None:
         model, store, wanted = self.model, self.model.store, set(shards)
         model.check_shards(shards)
-        store.check_budget(wanted, 1 if wanted else 0)
+        store.check_budget(wanted, Cache(frozenset(wanted), 1))
         store.hold(store.shards & wanted)
         with closing(Peers(self.token)) as channels:
             for address in peers:
@@ -138,7 +141,7 @@ class Worker:
             shards = wanted.intersection(stats.shards)
             if shards and stats.model.model_id == self.model.info.model_id:
                 with self.model.store.filling(shards):
-                    Receiver(self.model, shards).pull(channels, address)
+                    Receiver(self.model, Cargo(shards)).pull(channels, address)
         except ElasticLLMError as error:
             logger.warning("no shards from %s, so they come from elsewhere: %s", address, error)
 
@@ -182,7 +185,8 @@ class Worker:
         self._acquire()
         try:
             self.check_awake()
-            self.lease = Lease(request, self.membership, self._highest_epoch, self.token)
+            kind = RegroupLease if request.regroup else Lease
+            self.lease = kind(request, self.membership, self._highest_epoch, self.token)
         except BaseException:
             self._release()
             raise
@@ -194,6 +198,13 @@ class Worker:
         if lease is None or lease.reshape_id != reshape_id:
             raise ConflictError("this worker is not in that reshape, or it is over")
         with lease.in_use():
+            yield lease
+
+    @contextmanager
+    def regrouping(self, reshape_id: str) -> Iterator[RegroupLease]:
+        with self.leased(reshape_id) as lease:
+            if not isinstance(lease, RegroupLease):
+                raise ConflictError("that reshape is no merge or split")
             yield lease
 
     def commit(self, request: peer_pb.CommitRequest) -> None:
@@ -218,7 +229,7 @@ class Worker:
         free, total = store.device.free_and_total()
         return Memory(
             weight_bytes=store.footprint.weight_bytes(store.mapped),
-            kv_bytes=store.footprint.kv_bytes(store.mapped, store.kv_blocks),
+            kv_bytes=store.kv_bytes,
             budget_bytes=store.footprint.budget,
             resident_bytes=resident,
             device_free_bytes=free,
@@ -247,5 +258,10 @@ class Worker:
         )
         if epoch is None or epoch.failure:
             return stats
-        group = replace(leader.stats(), all_reduce_s=epoch.runner.all_reduce_s) if leader else None
+        group = leader and replace(
+            leader.stats(),
+            all_reduce_s=epoch.runner.all_reduce_s,
+            all_reduce_token_s=epoch.runner.all_reduce_token_s,
+            all_reduces=2 * model.family.dimensions.layers + 1,
+        )
         return replace(stats, layout=epoch.layout, group=group)

@@ -46,11 +46,14 @@ class LeaseRequest(_message.Message):
     SETTINGS_FIELD_NUMBER: _builtins.int
     CURRENT_FIELD_NUMBER: _builtins.int
     TARGET_FIELD_NUMBER: _builtins.int
+    REGROUP_FIELD_NUMBER: _builtins.int
     reshape_id: _builtins.str
     worker_id: _builtins.str
     model_id: _builtins.str
     settings: _builtins.str
     """The version, and the options that all members must share."""
+    regroup: _builtins.bool
+    """If set, current and target are those of a Regroup's layouts that have this worker, or any."""
     @_builtins.property
     def current(self) -> _worker_pb2.Layout:
         """Unset when a group is formed."""
@@ -66,10 +69,11 @@ class LeaseRequest(_message.Message):
         settings: _builtins.str = ...,
         current: _worker_pb2.Layout | None = ...,
         target: _worker_pb2.Layout | None = ...,
+        regroup: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["current", b"current", "target", b"target"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["current", b"current", "model_id", b"model_id", "reshape_id", b"reshape_id", "settings", b"settings", "target", b"target", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["current", b"current", "model_id", b"model_id", "regroup", b"regroup", "reshape_id", b"reshape_id", "settings", b"settings", "target", b"target", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -82,20 +86,26 @@ class LeaseGrant(_message.Message):
     HOST_ID_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_DURING_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_AFTER_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
     host_id: _builtins.str
     kv_blocks_during: _builtins.int
     """The blocks that fit beside the old and new shards together, and beside the new ones."""
     kv_blocks_after: _builtins.int
+    @_builtins.property
+    def group(self) -> _worker_pb2.GroupStats:
+        """From a source's leader in a Regroup."""
+
     def __init__(
         self,
         *,
         host_id: _builtins.str = ...,
         kv_blocks_during: _builtins.int = ...,
         kv_blocks_after: _builtins.int = ...,
+        group: _worker_pb2.GroupStats | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["group", b"group"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["host_id", b"host_id", "kv_blocks_after", b"kv_blocks_after", "kv_blocks_during", b"kv_blocks_during"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "host_id", b"host_id", "kv_blocks_after", b"kv_blocks_after", "kv_blocks_during", b"kv_blocks_during"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -158,6 +168,199 @@ class PrepareRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PrepareRequest: _TypeAlias = PrepareRequest  # noqa: Y015
+
+@_typing.final
+class Mapped(_message.Message):
+    """Of the cache that the next epoch will use."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KV_BLOCKS_FIELD_NUMBER: _builtins.int
+    kv_blocks: _builtins.int
+    def __init__(
+        self,
+        *,
+        kv_blocks: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_blocks", b"kv_blocks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Mapped: _TypeAlias = Mapped  # noqa: Y015
+
+@_typing.final
+class ResizeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESHAPE_ID_FIELD_NUMBER: _builtins.int
+    KV_BLOCKS_FIELD_NUMBER: _builtins.int
+    reshape_id: _builtins.str
+    kv_blocks: _builtins.int
+    """Of the old cache."""
+    def __init__(
+        self,
+        *,
+        reshape_id: _builtins.str = ...,
+        kv_blocks: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_blocks", b"kv_blocks", "reshape_id", b"reshape_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResizeRequest: _TypeAlias = ResizeRequest  # noqa: Y015
+
+@_typing.final
+class Shrunk(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    preemptions: _builtins.int
+    def __init__(
+        self,
+        *,
+        preemptions: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["preemptions", b"preemptions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Shrunk: _TypeAlias = Shrunk  # noqa: Y015
+
+@_typing.final
+class LookRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESHAPE_ID_FIELD_NUMBER: _builtins.int
+    HOLD_PREFILL_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    reshape_id: _builtins.str
+    hold_prefill: _builtins.bool
+    stop: _builtins.bool
+    """Run no more steps, unless the reshape is rolled back."""
+    def __init__(
+        self,
+        *,
+        reshape_id: _builtins.str = ...,
+        hold_prefill: _builtins.bool = ...,
+        stop: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hold_prefill", b"hold_prefill", "reshape_id", b"reshape_id", "stop", b"stop"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LookRequest: _TypeAlias = LookRequest  # noqa: Y015
+
+@_typing.final
+class Snapshot(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: _builtins.int
+    WRITTEN_SLOTS_FIELD_NUMBER: _builtins.int
+    written_slots: _builtins.bytes
+    """Since the look before, packed as ExportShardsRequest.kv_slots."""
+    @_builtins.property
+    def state(self) -> Global___LeaderState: ...
+    def __init__(
+        self,
+        *,
+        state: Global___LeaderState | None = ...,
+        written_slots: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["state", b"state", "written_slots", b"written_slots"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Snapshot: _TypeAlias = Snapshot  # noqa: Y015
+
+@_typing.final
+class CarryRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESHAPE_ID_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    SHARDS_FIELD_NUMBER: _builtins.int
+    SOURCE_SLOTS_FIELD_NUMBER: _builtins.int
+    TARGET_SLOTS_FIELD_NUMBER: _builtins.int
+    reshape_id: _builtins.str
+    source: _builtins.str
+    """Empty for this worker."""
+    source_slots: _builtins.bytes
+    target_slots: _builtins.bytes
+    @_builtins.property
+    def shards(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        reshape_id: _builtins.str = ...,
+        source: _builtins.str = ...,
+        shards: _abc.Iterable[_builtins.int] | None = ...,
+        source_slots: _builtins.bytes = ...,
+        target_slots: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reshape_id", b"reshape_id", "shards", b"shards", "source", b"source", "source_slots", b"source_slots", "target_slots", b"target_slots"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CarryRequest: _TypeAlias = CarryRequest  # noqa: Y015
+
+@_typing.final
+class RedirectRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class MovedElsewhereEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    RESHAPE_ID_FIELD_NUMBER: _builtins.int
+    MOVED_TO_FIELD_NUMBER: _builtins.int
+    MOVED_ELSEWHERE_FIELD_NUMBER: _builtins.int
+    reshape_id: _builtins.str
+    moved_to: _builtins.str
+    """As in GenerateResponse."""
+    @_builtins.property
+    def moved_elsewhere(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        reshape_id: _builtins.str = ...,
+        moved_to: _builtins.str = ...,
+        moved_elsewhere: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["moved_elsewhere", b"moved_elsewhere", "moved_to", b"moved_to", "reshape_id", b"reshape_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RedirectRequest: _TypeAlias = RedirectRequest  # noqa: Y015
 
 @_typing.final
 class StageRequest(_message.Message):

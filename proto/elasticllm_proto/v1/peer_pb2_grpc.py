@@ -48,7 +48,7 @@ class PeerStub:
         self.Prepare = channel.unary_unary(
                 '/elasticllm.v1.Peer/Prepare',
                 request_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.PrepareRequest.SerializeToString,
-                response_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.Done.FromString,
+                response_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.Mapped.FromString,
                 _registered_method=True)
         self.Stage = channel.stream_stream(
                 '/elasticllm.v1.Peer/Stage',
@@ -63,6 +63,36 @@ class PeerStub:
         self.Finish = channel.unary_unary(
                 '/elasticllm.v1.Peer/Finish',
                 request_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.FinishRequest.SerializeToString,
+                response_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.Done.FromString,
+                _registered_method=True)
+        self.Shrink = channel.unary_unary(
+                '/elasticllm.v1.Peer/Shrink',
+                request_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.ResizeRequest.SerializeToString,
+                response_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.Shrunk.FromString,
+                _registered_method=True)
+        self.Look = channel.unary_unary(
+                '/elasticllm.v1.Peer/Look',
+                request_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.LookRequest.SerializeToString,
+                response_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.Snapshot.FromString,
+                _registered_method=True)
+        self.Carry = channel.unary_unary(
+                '/elasticllm.v1.Peer/Carry',
+                request_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.CarryRequest.SerializeToString,
+                response_deserializer=elasticllm__proto_dot_v1_dot_worker__pb2.AppendShardsResponse.FromString,
+                _registered_method=True)
+        self.End = channel.unary_unary(
+                '/elasticllm.v1.Peer/End',
+                request_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.FinishRequest.SerializeToString,
+                response_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.Done.FromString,
+                _registered_method=True)
+        self.Trade = channel.unary_unary(
+                '/elasticllm.v1.Peer/Trade',
+                request_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.ResizeRequest.SerializeToString,
+                response_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.Mapped.FromString,
+                _registered_method=True)
+        self.Redirect = channel.unary_unary(
+                '/elasticllm.v1.Peer/Redirect',
+                request_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.RedirectRequest.SerializeToString,
                 response_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.Done.FromString,
                 _registered_method=True)
         self.Follow = channel.unary_stream(
@@ -134,6 +164,48 @@ class PeerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Shrink(self, request, context):
+        """The next six serve a Regroup. On a source's leader: shrinks and compacts its group's cache.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Look(self, request, context):
+        """On a source's leader: its requests between two steps.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Carry(self, request, context):
+        """Copies KV from a source's member, which may be this worker, into the coming cache.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def End(self, request, context):
+        """On a source's leader that has stopped: ends its epoch. There is no way back from here.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Trade(self, request, context):
+        """After End: drops the old weights and the end of the old cache, and maps more of the coming one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Redirect(self, request, context):
+        """On a source's leader, after Commit: tells its clients where their requests are.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Follow(self, request, context):
         """On an epoch's leader: its steps. Either end takes a broken call for the loss of the other.
         """
@@ -178,7 +250,7 @@ def add_PeerServicer_to_server(servicer, server):
             'Prepare': grpc.unary_unary_rpc_method_handler(
                     servicer.Prepare,
                     request_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.PrepareRequest.FromString,
-                    response_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.Done.SerializeToString,
+                    response_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.Mapped.SerializeToString,
             ),
             'Stage': grpc.stream_stream_rpc_method_handler(
                     servicer.Stage,
@@ -193,6 +265,36 @@ def add_PeerServicer_to_server(servicer, server):
             'Finish': grpc.unary_unary_rpc_method_handler(
                     servicer.Finish,
                     request_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.FinishRequest.FromString,
+                    response_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.Done.SerializeToString,
+            ),
+            'Shrink': grpc.unary_unary_rpc_method_handler(
+                    servicer.Shrink,
+                    request_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.ResizeRequest.FromString,
+                    response_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.Shrunk.SerializeToString,
+            ),
+            'Look': grpc.unary_unary_rpc_method_handler(
+                    servicer.Look,
+                    request_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.LookRequest.FromString,
+                    response_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.Snapshot.SerializeToString,
+            ),
+            'Carry': grpc.unary_unary_rpc_method_handler(
+                    servicer.Carry,
+                    request_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.CarryRequest.FromString,
+                    response_serializer=elasticllm__proto_dot_v1_dot_worker__pb2.AppendShardsResponse.SerializeToString,
+            ),
+            'End': grpc.unary_unary_rpc_method_handler(
+                    servicer.End,
+                    request_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.FinishRequest.FromString,
+                    response_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.Done.SerializeToString,
+            ),
+            'Trade': grpc.unary_unary_rpc_method_handler(
+                    servicer.Trade,
+                    request_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.ResizeRequest.FromString,
+                    response_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.Mapped.SerializeToString,
+            ),
+            'Redirect': grpc.unary_unary_rpc_method_handler(
+                    servicer.Redirect,
+                    request_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.RedirectRequest.FromString,
                     response_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.Done.SerializeToString,
             ),
             'Follow': grpc.unary_stream_rpc_method_handler(
@@ -296,7 +398,7 @@ class Peer:
             target,
             '/elasticllm.v1.Peer/Prepare',
             elasticllm__proto_dot_v1_dot_peer__pb2.PrepareRequest.SerializeToString,
-            elasticllm__proto_dot_v1_dot_peer__pb2.Done.FromString,
+            elasticllm__proto_dot_v1_dot_peer__pb2.Mapped.FromString,
             options,
             channel_credentials,
             insecure,
@@ -377,6 +479,168 @@ class Peer:
             target,
             '/elasticllm.v1.Peer/Finish',
             elasticllm__proto_dot_v1_dot_peer__pb2.FinishRequest.SerializeToString,
+            elasticllm__proto_dot_v1_dot_peer__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Shrink(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elasticllm.v1.Peer/Shrink',
+            elasticllm__proto_dot_v1_dot_peer__pb2.ResizeRequest.SerializeToString,
+            elasticllm__proto_dot_v1_dot_peer__pb2.Shrunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Look(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elasticllm.v1.Peer/Look',
+            elasticllm__proto_dot_v1_dot_peer__pb2.LookRequest.SerializeToString,
+            elasticllm__proto_dot_v1_dot_peer__pb2.Snapshot.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Carry(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elasticllm.v1.Peer/Carry',
+            elasticllm__proto_dot_v1_dot_peer__pb2.CarryRequest.SerializeToString,
+            elasticllm__proto_dot_v1_dot_worker__pb2.AppendShardsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def End(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elasticllm.v1.Peer/End',
+            elasticllm__proto_dot_v1_dot_peer__pb2.FinishRequest.SerializeToString,
+            elasticllm__proto_dot_v1_dot_peer__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Trade(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elasticllm.v1.Peer/Trade',
+            elasticllm__proto_dot_v1_dot_peer__pb2.ResizeRequest.SerializeToString,
+            elasticllm__proto_dot_v1_dot_peer__pb2.Mapped.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Redirect(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elasticllm.v1.Peer/Redirect',
+            elasticllm__proto_dot_v1_dot_peer__pb2.RedirectRequest.SerializeToString,
             elasticllm__proto_dot_v1_dot_peer__pb2.Done.FromString,
             options,
             channel_credentials,

@@ -40,7 +40,7 @@ class PeerStub:
     """
     Compact: _grpc.UnaryUnaryMultiCallable[_peer_pb2.CompactRequest, _peer_pb2.Done]
     """Copies KV blocks within the worker, while the leader runs no step."""
-    Prepare: _grpc.UnaryUnaryMultiCallable[_peer_pb2.PrepareRequest, _peer_pb2.Done]
+    Prepare: _grpc.UnaryUnaryMultiCallable[_peer_pb2.PrepareRequest, _peer_pb2.Mapped]
     """Maps pages for the coming shards, and builds the next epoch's communicator."""
     Stage: _grpc.StreamStreamMultiCallable[_peer_pb2.StageRequest, _peer_pb2.Done]
     """Between GPUs of one host, in place of ExportShards' chunks: for each request the holder fills the
@@ -50,6 +50,18 @@ class PeerStub:
     """Takes the next epoch."""
     Finish: _grpc.UnaryUnaryMultiCallable[_peer_pb2.FinishRequest, _peer_pb2.Done]
     """Ends the lease: after Commit in the new layout, and otherwise in the old one."""
+    Shrink: _grpc.UnaryUnaryMultiCallable[_peer_pb2.ResizeRequest, _peer_pb2.Shrunk]
+    """The next six serve a Regroup. On a source's leader: shrinks and compacts its group's cache."""
+    Look: _grpc.UnaryUnaryMultiCallable[_peer_pb2.LookRequest, _peer_pb2.Snapshot]
+    """On a source's leader: its requests between two steps."""
+    Carry: _grpc.UnaryUnaryMultiCallable[_peer_pb2.CarryRequest, _worker_pb2.AppendShardsResponse]
+    """Copies KV from a source's member, which may be this worker, into the coming cache."""
+    End: _grpc.UnaryUnaryMultiCallable[_peer_pb2.FinishRequest, _peer_pb2.Done]
+    """On a source's leader that has stopped: ends its epoch. There is no way back from here."""
+    Trade: _grpc.UnaryUnaryMultiCallable[_peer_pb2.ResizeRequest, _peer_pb2.Mapped]
+    """After End: drops the old weights and the end of the old cache, and maps more of the coming one."""
+    Redirect: _grpc.UnaryUnaryMultiCallable[_peer_pb2.RedirectRequest, _peer_pb2.Done]
+    """On a source's leader, after Commit: tells its clients where their requests are."""
     Follow: _grpc.UnaryStreamMultiCallable[_peer_pb2.FollowRequest, _peer_pb2.Command]
     """On an epoch's leader: its steps. Either end takes a broken call for the loss of the other."""
     Exchange: _grpc.UnaryUnaryMultiCallable[_peer_pb2.ExchangeRequest, _peer_pb2.ExchangeResponse]
@@ -68,7 +80,7 @@ class PeerAsyncStub(PeerStub):
     """
     Compact: _aio.UnaryUnaryMultiCallable[_peer_pb2.CompactRequest, _peer_pb2.Done]  # type: ignore[assignment]
     """Copies KV blocks within the worker, while the leader runs no step."""
-    Prepare: _aio.UnaryUnaryMultiCallable[_peer_pb2.PrepareRequest, _peer_pb2.Done]  # type: ignore[assignment]
+    Prepare: _aio.UnaryUnaryMultiCallable[_peer_pb2.PrepareRequest, _peer_pb2.Mapped]  # type: ignore[assignment]
     """Maps pages for the coming shards, and builds the next epoch's communicator."""
     Stage: _aio.StreamStreamMultiCallable[_peer_pb2.StageRequest, _peer_pb2.Done]  # type: ignore[assignment]
     """Between GPUs of one host, in place of ExportShards' chunks: for each request the holder fills the
@@ -78,6 +90,18 @@ class PeerAsyncStub(PeerStub):
     """Takes the next epoch."""
     Finish: _aio.UnaryUnaryMultiCallable[_peer_pb2.FinishRequest, _peer_pb2.Done]  # type: ignore[assignment]
     """Ends the lease: after Commit in the new layout, and otherwise in the old one."""
+    Shrink: _aio.UnaryUnaryMultiCallable[_peer_pb2.ResizeRequest, _peer_pb2.Shrunk]  # type: ignore[assignment]
+    """The next six serve a Regroup. On a source's leader: shrinks and compacts its group's cache."""
+    Look: _aio.UnaryUnaryMultiCallable[_peer_pb2.LookRequest, _peer_pb2.Snapshot]  # type: ignore[assignment]
+    """On a source's leader: its requests between two steps."""
+    Carry: _aio.UnaryUnaryMultiCallable[_peer_pb2.CarryRequest, _worker_pb2.AppendShardsResponse]  # type: ignore[assignment]
+    """Copies KV from a source's member, which may be this worker, into the coming cache."""
+    End: _aio.UnaryUnaryMultiCallable[_peer_pb2.FinishRequest, _peer_pb2.Done]  # type: ignore[assignment]
+    """On a source's leader that has stopped: ends its epoch. There is no way back from here."""
+    Trade: _aio.UnaryUnaryMultiCallable[_peer_pb2.ResizeRequest, _peer_pb2.Mapped]  # type: ignore[assignment]
+    """After End: drops the old weights and the end of the old cache, and maps more of the coming one."""
+    Redirect: _aio.UnaryUnaryMultiCallable[_peer_pb2.RedirectRequest, _peer_pb2.Done]  # type: ignore[assignment]
+    """On a source's leader, after Commit: tells its clients where their requests are."""
     Follow: _aio.UnaryStreamMultiCallable[_peer_pb2.FollowRequest, _peer_pb2.Command]  # type: ignore[assignment]
     """On an epoch's leader: its steps. Either end takes a broken call for the loss of the other."""
     Exchange: _aio.UnaryUnaryMultiCallable[_peer_pb2.ExchangeRequest, _peer_pb2.ExchangeResponse]  # type: ignore[assignment]
@@ -111,7 +135,7 @@ class PeerServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _peer_pb2.PrepareRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_peer_pb2.Done, _abc.Awaitable[_peer_pb2.Done]]:
+    ) -> _typing.Union[_peer_pb2.Mapped, _abc.Awaitable[_peer_pb2.Mapped]]:
         """Maps pages for the coming shards, and builds the next epoch's communicator."""
 
     @_abc_1.abstractmethod
@@ -139,6 +163,54 @@ class PeerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_peer_pb2.Done, _abc.Awaitable[_peer_pb2.Done]]:
         """Ends the lease: after Commit in the new layout, and otherwise in the old one."""
+
+    @_abc_1.abstractmethod
+    def Shrink(
+        self,
+        request: _peer_pb2.ResizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_peer_pb2.Shrunk, _abc.Awaitable[_peer_pb2.Shrunk]]:
+        """The next six serve a Regroup. On a source's leader: shrinks and compacts its group's cache."""
+
+    @_abc_1.abstractmethod
+    def Look(
+        self,
+        request: _peer_pb2.LookRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_peer_pb2.Snapshot, _abc.Awaitable[_peer_pb2.Snapshot]]:
+        """On a source's leader: its requests between two steps."""
+
+    @_abc_1.abstractmethod
+    def Carry(
+        self,
+        request: _peer_pb2.CarryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.AppendShardsResponse, _abc.Awaitable[_worker_pb2.AppendShardsResponse]]:
+        """Copies KV from a source's member, which may be this worker, into the coming cache."""
+
+    @_abc_1.abstractmethod
+    def End(
+        self,
+        request: _peer_pb2.FinishRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_peer_pb2.Done, _abc.Awaitable[_peer_pb2.Done]]:
+        """On a source's leader that has stopped: ends its epoch. There is no way back from here."""
+
+    @_abc_1.abstractmethod
+    def Trade(
+        self,
+        request: _peer_pb2.ResizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_peer_pb2.Mapped, _abc.Awaitable[_peer_pb2.Mapped]]:
+        """After End: drops the old weights and the end of the old cache, and maps more of the coming one."""
+
+    @_abc_1.abstractmethod
+    def Redirect(
+        self,
+        request: _peer_pb2.RedirectRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_peer_pb2.Done, _abc.Awaitable[_peer_pb2.Done]]:
+        """On a source's leader, after Commit: tells its clients where their requests are."""
 
     @_abc_1.abstractmethod
     def Follow(

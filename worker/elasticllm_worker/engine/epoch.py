@@ -57,7 +57,7 @@ class Epoch:
 
     # ---- Setting up, while the previous epoch serves
 
-    def connect(self, model: LoadedModel) -> None:
+    def connect(self, model: LoadedModel, bank: int) -> None:
         if self.rank:
             request = pb.FollowRequest(reshape_id=self.reshape_id, rank=self.rank)
             self._commands = self.peers.stream(self.layout.leader.address, "Follow", request)
@@ -67,7 +67,7 @@ class Epoch:
             with self._changed:
                 self._communicator = communicator
         runs = [range(m.shards[0], m.shards[-1] + 1) for m in self.layout.members]
-        self.runner = Runner(model, runs, self.rank, self._communicator)
+        self.runner = Runner(model, runs, self.rank, self._communicator, bank)
 
     def _meet(self, model: LoadedModel) -> Communicator:
         if self.rank:

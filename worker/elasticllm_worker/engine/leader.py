@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from elasticllm.core.errors import ElasticLLMError, FailedPreconditionError, UnavailableError
+from elasticllm.core.meter import Meter
 from elasticllm.core.request import Request
 from elasticllm.core.scheduler import Scheduler, SchedulerState, Step
 from elasticllm.core.sequence import Hold, Sequence
@@ -19,7 +20,7 @@ from elasticllm_worker.engine.epoch import Epoch
 from elasticllm_worker.engine.grammars import Grammars
 from elasticllm_worker.engine.requests import REATTACH_S, Requests
 from elasticllm_worker.engine.sampler import Sampler, Samples
-from elasticllm_worker.engine.streams import Stream, send_step
+from elasticllm_worker.engine.streams import Moves, Stream, send_step
 from elasticllm_worker.kernels import BLOCK_SIZE
 from elasticllm_worker.loading.model import LoadedModel
 
@@ -40,7 +41,8 @@ class Leader:
     def __init__(self, model: LoadedModel, state: LeaderState, kv_blocks: int) -> None:
         now = time.monotonic()
         self._scheduler = Scheduler(model.limits, state.scheduler, now)
-        self._requests = Requests(model.info, self._scheduler, state.max_width, now)
+        self._meter = Meter()
+        self._requests = Requests(model.info, self._scheduler, self._meter, state.max_width, now)
         self._kv_blocks = kv_blocks
         self._requests.set_capacity(kv_blocks)
         self._sampler = Sampler(model)
@@ -51,6 +53,7 @@ class Leader:
         self._changed = threading.Condition()
         self._pauses = 0
         self._stepping = False
+        self._busy_since = now  # when the device took up the oldest step in flight
         self._closed: str | None = None  # the cause
 
     # ---- The engine thread
@@ -60,7 +63,8 @@ class Leader:
         flying: tuple[Step, Samples] | None = None
         while not epoch.ended:
             step = self._next_step(epoch, wait=flying is None)
-            previous = flying
+            if (previous := flying) is None:
+                self._busy_since = time.monotonic()
             flying = (step, self._launch(epoch, step, previous and previous[1])) if step else None
             if previous:
                 self._retire(epoch, *previous)
@@ -99,7 +103,10 @@ class Leader:
         with self._changed:
             if epoch.failure:  # an aborted collective gives garbage, not an error
                 return
-            outcome = self._scheduler.retire(step, tokens)
+            outcome, now = self._scheduler.retire(step, tokens), time.monotonic()
+            self._meter.step(step.plan, now - self._busy_since)
+            self._meter.outcome(outcome, now)
+            self._busy_since = now
             send_step(step, outcome, tokens, logprobs, self._requests.streams)
             for sequence, _ in outcome.finished:
                 self._requests.forget(sequence.request_id)
@@ -155,14 +162,14 @@ class Leader:
             stream.end()
             self._changed.notify_all()
 
-    def close(self, cause: str, moved_to: str | None = None) -> None:
+    def close(self, cause: str, moves: Moves | None = None) -> None:
         with self._changed:
             self._closed = self._closed or cause
             self._grammars.close()
             while self._open:
                 stream = self._open.pop()
-                if moved_to:
-                    stream.send(pb.GenerateResponse(moved_to=moved_to))
+                if moves:
+                    stream.send_moves(moves)
                 stream.end(UnavailableError(cause))
             self._changed.notify_all()
 
@@ -175,6 +182,7 @@ class Leader:
                 max_width=self._requests.max_width,
                 missing_shards=tuple(sorted(self._requests.missing_shards)),
                 reshapes=tuple(self.reshapes),
+                totals=self._meter.totals(),
             )
 
     def set_max_width(self, max_width: int) -> None:
@@ -185,8 +193,7 @@ class Leader:
     def settle(self, kv_blocks: int) -> None:
         """After a reshape or its rollback, when every member has this many blocks mapped."""
         with self.locked():
-            self._kv_blocks, self.written_slots = kv_blocks, None
-            self._scheduler.hold_prefill = False
+            self._kv_blocks = kv_blocks
             self._scheduler.resize(kv_blocks)
             self._requests.set_capacity(kv_blocks)
 

@@ -7,6 +7,7 @@ from elasticllm.core.errors import (
     InvalidArgumentError,
     UnavailableError,
 )
+from elasticllm.core.meter import Meter
 from elasticllm.core.request import Request
 from elasticllm.core.scheduler import Scheduler
 from elasticllm.core.sequence import Hold, Sequence
@@ -21,8 +22,10 @@ MAX_LIVE_REQUESTS = 1 << 20  # far above a gateway's queue, since LLM sends a wh
 class Requests:
     """Not thread-safe: the leader's lock guards it, and the scheduler."""
 
-    def __init__(self, info: ModelInfo, scheduler: Scheduler, max_width: int, now: float) -> None:
-        self._info, self._scheduler = info, scheduler
+    def __init__(
+        self, info: ModelInfo, scheduler: Scheduler, meter: Meter, max_width: int, now: float
+    ) -> None:
+        self._info, self._scheduler, self._meter = info, scheduler, meter
         self.max_width = max_width
         self.missing_shards: set[int] = set()
         self.streams: dict[str, Stream] = {}
@@ -64,6 +67,7 @@ class Requests:
             # Its client missed some tokens, and gets the same ones by computing them again.
             self.drop(request.request_id)
             self._scheduler.add(sequence)
+            self._meter.arrive(sequence)
         if self.streams.get(request.request_id) is not stream:
             self.forget(request.request_id)
             self.streams[request.request_id] = stream

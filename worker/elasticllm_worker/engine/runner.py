@@ -15,12 +15,18 @@ from elasticllm_worker.models.layers import Layers
 from elasticllm_worker.models.sharding import Axis
 
 LINK_TIMING_STEP = 16  # late enough not to add to a reshape's pause
-LINK_TIMINGS = 5
+LINK_TIMINGS = 3
+LINK_TIMING_TOKENS = 256
 
 
 class Runner:
     def __init__(
-        self, model: LoadedModel, runs: list[range], rank: int, communicator: Communicator
+        self,
+        model: LoadedModel,
+        runs: list[range],
+        rank: int,
+        communicator: Communicator,
+        bank: int,
     ) -> None:
         """`runs` has each rank's shards."""
         self._model, self._communicator = model, communicator
@@ -30,7 +36,7 @@ class Runner:
             kernels=model.kernels,
             communicator=communicator,
             weights={p.name: model.store.weight(p, runs[rank]).flatten(0, 1) for p in model.params},
-            caches=model.store.caches(runs[rank]),
+            caches=model.store.caches(runs[rank], bank),
             rotary=model.rotary,
             first_token=self._vocabularies[rank].start,
         )
@@ -38,7 +44,7 @@ class Runner:
         use_graphs = model.info.device == "cuda" and not model.options.enforce_eager
         self._graphs = Graphs() if use_graphs else None
         self._steps = 0
-        self.all_reduce_s = 0.0
+        self.all_reduce_s = self.all_reduce_token_s = 0.0
         model.device.wait()  # another thread will use the buffers
 
     @property
@@ -87,15 +93,21 @@ class Runner:
         self._communicator.broadcast(kept)
 
     def _time_link(self) -> None:
+        one, many = self._time_all_reduce(1), self._time_all_reduce(LINK_TIMING_TOKENS)
+        self.all_reduce_token_s = max(0.0, many - one) / (LINK_TIMING_TOKENS - 1)
+        self.all_reduce_s = one
+
+    def _time_all_reduce(self, tokens: int) -> float:
         model, seconds = self._model, []
-        size = model.family.dimensions.hidden
-        token = torch.zeros(size, dtype=model.store.dtype, device=model.device.torch)
+        size = tokens * model.family.dimensions.hidden
+        values = torch.zeros(size, dtype=model.store.dtype, device=model.device.torch)
+        model.device.wait()  # for the step before
         for _ in range(LINK_TIMINGS):
             start = time.perf_counter()
-            self._communicator.all_reduce(token)
+            self._communicator.all_reduce(values)
             model.device.wait()
             seconds.append(time.perf_counter() - start)
-        self.all_reduce_s = median(seconds)
+        return median(seconds)
 
     def close(self) -> None:
         if self._graphs:

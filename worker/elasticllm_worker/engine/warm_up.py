@@ -26,7 +26,7 @@ def warm_up(model: LoadedModel) -> None:
     counts = {min(size, limits.max_num_batched_tokens) for size in sizes}
     batches = [*(_lengths(count, limits) for count in sorted(counts)), (1,)]
     model.store.hold([0], 1)
-    runner = Runner(model, [range(1)], 0, Communicator())
+    runner = Runner(model, [range(1)], 0, Communicator(), model.store.bank)
     try:
         for lengths in batches:
             logits = runner.forward(_plan(lengths))

@@ -12,6 +12,7 @@ from elasticllm_worker.kernels.interface import BLOCK_SIZE
 from elasticllm_worker.models.sharding import Dimensions, Param, Sharding
 
 ALIGNMENT = 256
+BANKS = 2
 PIECES_PER_HEAD = 256  # of a full budget: more waste less of it, and fewer are quicker to map
 
 
@@ -31,7 +32,10 @@ class Span(NamedTuple):
 
 
 class Footprint:
-    """The weights come first, then one range for each KV head, which grows at its end."""
+    """The weights come first, then two banks with a range for each KV head, which grows at its end.
+
+    One bank serves. The other has pages only in a merge or a split, for the coming group's cache.
+    """
 
     def __init__(
         self,
@@ -58,7 +62,8 @@ class Footprint:
         self.kv_offset = round_up(sum(max(self._segments)), self._piece)
         self.blocks_per_head = max(1, min(self._max_blocks, budget // self.block_bytes))
         self.head_bytes = round_up(self.blocks_per_head * self.block_bytes, self._piece)
-        self.size = self.kv_offset + dimensions.kv_heads * self.head_bytes
+        self.bank_bytes = dimensions.kv_heads * self.head_bytes
+        self.size = self.kv_offset + BANKS * self.bank_bytes
 
     def _place(self, params: list[Param], item_bytes: int) -> Iterator[tuple[int, int, range]]:
         """Yield the start, end and owners of every stretch of weights."""
@@ -90,10 +95,13 @@ class Footprint:
             segments[Span(bounds[0][0], bounds[-1][1] - bounds[0][0])] = frozenset(same)
         return segments
 
-    def spans(self, shards: Collection[int], kv_blocks: int) -> set[Span]:
-        weights = {span for span, owners in self._segments.items() if not owners.isdisjoint(shards)}
-        return weights | {
-            Span(self.kv_offset + head * self.head_bytes + start, self._piece)
+    def weight_spans(self, shards: Collection[int]) -> set[Span]:
+        return {span for span, owners in self._segments.items() if not owners.isdisjoint(shards)}
+
+    def kv_spans(self, bank: int, shards: Collection[int], kv_blocks: int) -> set[Span]:
+        first = self.kv_offset + bank * self.bank_bytes
+        return {
+            Span(first + head * self.head_bytes + start, self._piece)
             for shard in shards
             for head in self.sharding.heads(shard)
             for start in range(0, kv_blocks * self.block_bytes, self._piece)
@@ -109,9 +117,9 @@ class Footprint:
     def _heads(self, shards: Collection[int]) -> int:
         return sum(len(self.sharding.heads(shard)) for shard in shards)
 
-    def kv_blocks(self, shards: Collection[int]) -> int:
-        """The blocks that fit in the budget beside these shards."""
-        room = max(0, self.budget - self.weight_bytes(shards))
+    def kv_blocks(self, shards: Collection[int], beside: int | None = None) -> int:
+        """These shards' blocks that fit in the budget beside their weights, or so many bytes."""
+        room = max(0, self.budget - (self.weight_bytes(shards) if beside is None else beside))
         pieces = room // (self._heads(shards) * self._piece)
         return min(self._max_blocks, pieces * self._piece // self.block_bytes)
 

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,11 +14,18 @@ from elasticllm.core.sizes import format_size
 from elasticllm.core.step import Ints
 from elasticllm_worker.device import Device
 from elasticllm_worker.kernels.interface import BLOCK_SIZE
-from elasticllm_worker.memory.footprint import Footprint, Span
+from elasticllm_worker.memory.footprint import BANKS, Footprint, Span
 from elasticllm_worker.memory.swap import HostBlocks
 from elasticllm_worker.models.sharding import Axis, Dimensions, Param
 
 COPY_BYTES = 32 << 20  # the most that compaction holds outside the budget
+
+
+class Cache(NamedTuple):
+    """The part of a bank that has pages."""
+
+    shards: frozenset[int] = frozenset()
+    blocks: int = 0
 
 
 class ShardStore:
@@ -35,16 +43,19 @@ class ShardStore:
         self.sharding = footprint.sharding
         self.shards: frozenset[int] = frozenset()  # whose weights are all there
         self.mapped: frozenset[int] = frozenset()  # those, and the ones being filled
-        self.kv_blocks = 0
+        self.bank = 0  # the one that serves
+        self.cache = self.other_cache = Cache()
         self._region = device.reserve(footprint.size)
         self._values = self._region.data.view(dtype)
         self._spans: set[Span] = set()
-        self._lock = threading.RLock()
+        self._lock = threading.Condition()
+        self._readers = self._writers = 0
         block = torch.empty(dimensions.layers, 2, BLOCK_SIZE, dimensions.head_dim, device="meta")
-        # [head, block, layer, K|V, token, dim]
-        self._cache = self._values.as_strided(
-            (dimensions.kv_heads, footprint.blocks_per_head, *block.shape),
-            (footprint.head_bytes // dtype.itemsize, block.numel(), *block.stride()),
+        strides = (footprint.bank_bytes // dtype.itemsize, footprint.head_bytes // dtype.itemsize)
+        # [bank, head, block, layer, K|V, token, dim]
+        self._banks = self._values.as_strided(
+            (BANKS, dimensions.kv_heads, footprint.blocks_per_head, *block.shape),
+            (*strides, block.numel(), *block.stride()),
             footprint.kv_offset // dtype.itemsize,
         )
         self.host_blocks = HostBlocks(device, swap_blocks, tuple(block.shape), dtype)
@@ -52,24 +63,46 @@ class ShardStore:
 
     # ---- Pages
 
+    @property
+    def kv_bytes(self) -> int:
+        return sum(self.footprint.kv_bytes(*cache) for cache in (self.cache, self.other_cache))
+
     def hold(self, shards: Collection[int], kv_blocks: int | None = None) -> None:
-        """Have pages for exactly these shards. It unmaps first, so the budget holds throughout."""
+        """Have pages for exactly these shards, with one cache."""
         with self._lock:
-            kv_blocks = self.kv_blocks if kv_blocks is None else kv_blocks
-            self.check_budget(shards, kv_blocks)
-            before = self.mapped, self.kv_blocks
-            self.shards = self.shards.intersection(shards)
-            self.mapped, self.kv_blocks = frozenset(shards), kv_blocks
+            blocks = self.cache.blocks if kv_blocks is None else kv_blocks
+            self.arrange(shards, Cache(frozenset(shards), blocks), Cache())
+
+    def arrange(self, weights: Collection[int], cache: Cache, other: Cache) -> None:
+        """Have exactly these pages. It unmaps first, so the budget holds throughout."""
+        with self._lock:
+            self.check_budget(weights, cache, other)
+            self._writers += 1
+            self._lock.wait_for(lambda: not self._readers)
+            self._writers -= 1
+            self._lock.notify_all()
+            mapped, *caches = self.mapped, self.cache, self.other_cache
+            self.shards = self.shards.intersection(weights)
+            self.mapped, self.cache, self.other_cache = frozenset(weights), cache, other
             try:
                 self._remap()
             except DoesNotFitError:  # the device has less than the budget: keep what was there
-                self.mapped, self.kv_blocks = self.mapped & before[0], min(kv_blocks, before[1])
+                self.mapped &= mapped
+                self.cache, self.other_cache = (
+                    Cache(old.shards & new.shards, min(old.blocks, new.blocks))
+                    for old, new in zip(caches, (cache, other), strict=True)
+                )
                 self._remap()
                 raise
 
-    def check_budget(self, shards: Collection[int], kv_blocks: int) -> None:
+    def change_bank(self) -> None:
+        with self._lock:
+            self.bank = 1 - self.bank
+            self.cache, self.other_cache = self.other_cache, self.cache
+
+    def check_budget(self, shards: Collection[int], *caches: Cache) -> None:
         weights = self.footprint.weight_bytes(shards)
-        cache = self.footprint.kv_bytes(shards, kv_blocks)
+        cache = sum(self.footprint.kv_bytes(*each) for each in caches)
         if weights + cache > self.footprint.budget:
             raise DoesNotFitError(
                 f"shards {sorted(shards)} need {format_size(weights)} of weights and "
@@ -78,14 +111,17 @@ class ShardStore:
             )
 
     def _remap(self) -> None:
-        wanted = self.footprint.spans(self.mapped, self.kv_blocks)
+        wanted = self.footprint.weight_spans(self.mapped)
+        wanted |= self.footprint.kv_spans(self.bank, *self.cache)
+        wanted |= self.footprint.kv_spans(1 - self.bank, *self.other_cache)
         for span in self._spans - wanted:
             self._region.unmap(*span)
             self._spans.remove(span)
         for span in sorted(wanted - self._spans):
             self._region.map(*span)
             self._spans.add(span)
-        self.host_blocks.hold(self._heads(self.mapped if self.kv_blocks else ()))
+        serving = self.cache.shards if self.cache.blocks else frozenset()
+        self.host_blocks.hold(self._heads(serving | self.other_cache.shards))
 
     def _heads(self, shards: Collection[int]) -> set[int]:
         return {head for shard in shards for head in self.sharding.heads(shard)}
@@ -94,14 +130,15 @@ class ShardStore:
     def filling(self, shards: Collection[int]) -> Iterator[None]:
         """Map the shards, and count them as held if the block ends well. Calls may overlap."""
         with self._lock:
-            added = set(shards) - self.mapped
-            self.hold(self.mapped | added)
+            if added := set(shards) - self.mapped:
+                self.hold(self.mapped | added)
         try:
             yield
         except BaseException:
             self.device.wait()
             with self._lock:
-                self.hold(self.mapped - added)
+                if added:
+                    self.hold(self.mapped - added)
             raise
         self.device.wait()
         with self._lock:
@@ -109,11 +146,19 @@ class ShardStore:
 
     @contextmanager
     def pinned(self, shard: int, kv_blocks: int = 0) -> Iterator[None]:
-        """Keep a shard's pages while a thread that is not the engine's reads them."""
+        """Keep a shard's weights, or its KV, while a thread that is not the engine's reads them."""
         with self._lock:
-            if shard not in self.shards or kv_blocks > self.kv_blocks:
+            self._lock.wait_for(lambda: not self._writers)
+            held = self.cache.shards if kv_blocks else self.shards
+            if shard not in held or kv_blocks > self.cache.blocks:
                 raise ConflictError(f"shard {shard} was deleted or resized during the call")
+            self._readers += 1
+        try:
             yield
+        finally:
+            with self._lock:
+                self._readers -= 1
+                self._lock.notify_all()
 
     def close(self) -> None:
         self.hold((), 0)
@@ -127,16 +172,16 @@ class ShardStore:
         start = self.footprint.offsets[param.name] // self.dtype.itemsize + units.start * unit
         return self._values[start : start + len(units) * unit].view(len(units), *param.unit_shape)
 
-    def caches(self, shards: range) -> list[Tensor]:
+    def caches(self, shards: range, bank: int) -> list[Tensor]:
         """For each layer, [head, block, K|V, token, dim]."""
         heads = self.sharding.units(Axis.HEADS, shards)
-        return list(self._cache[heads.start : heads.stop].unbind(2))
+        return list(self._banks[bank, heads.start : heads.stop].unbind(2))
 
     # ---- KV
 
-    def blocks(self, head: int, *, swapped: bool) -> Tensor:
+    def blocks(self, head: int, *, swapped: bool, other: bool = False) -> Tensor:
         """[block, layer, K|V, token, dim]"""
-        return self.host_blocks.by_head[head] if swapped else self._cache[head]
+        return self.host_blocks.by_head[head] if swapped else self._banks[self.bank ^ other, head]
 
     def swap(self, pairs: Ints, heads: range) -> None:
         """On the engine thread, in order with the steps. `pairs` is as StepPlan.swaps."""
@@ -148,9 +193,10 @@ class ShardStore:
     def copy_blocks(self, sources: list[int], targets: list[int]) -> None:
         pairs = torch.tensor([sources, targets], dtype=torch.int64, device=self.device.torch)
         with self._lock:
-            for head in self._heads(self.shards):
+            for head in self._heads(self.cache.shards):
+                cache = self.blocks(head, swapped=False)
                 for source, target in pairs.split(
                     max(1, COPY_BYTES // self.footprint.block_bytes), 1
                 ):
-                    self._cache[head][target] = self._cache[head][source]
+                    cache[target] = cache[source]
             self.device.wait()

@@ -3,14 +3,14 @@
 import logging
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import AbstractContextManager, suppress
 from itertools import islice
 from typing import Any
 
 from elasticllm.core.errors import DoesNotFitError, ElasticLLMError
-from elasticllm.core.layout import Layout, Member
+from elasticllm.core.layout import Layout, Member, Move
 from elasticllm.core.stats import ReshapeReport
 from elasticllm.rpc.channel import translated
 from elasticllm.rpc.codec import encode
@@ -21,18 +21,36 @@ from elasticllm_worker.peers import Peers, Request
 
 logger = logging.getLogger(__name__)
 
+Grants = dict[str, peer_pb.LeaseGrant]  # by worker id
+MAX_ROUNDS = 12  # of copying KV
+
+
+def place_of(member: Member, layouts: Sequence[Layout]) -> int:
+    """Of the layout that has this worker, or else 0."""
+    return next((n for n, each in enumerate(layouts) if each.shards_of(member.worker_id)), 0)
+
+
+def _shape(layouts: Iterable[Layout]) -> tuple[int, ...]:
+    return tuple(sorted((layout.width for layout in layouts), reverse=True))
+
 
 class Reshape:
-    """As such, it forms a group of workers that hold their shards. LiveReshape adds the moves."""
+    """As such, it forms a group of workers that hold their shards. Its subclasses add moves."""
 
-    def __init__(self, model: LoadedModel, target: Layout, reason: str, token: str) -> None:
-        self._model, self._target, self._reason = model, target, reason
+    def __init__(
+        self,
+        model: LoadedModel,
+        targets: Sequence[Layout],
+        reason: str,
+        token: str,
+        sources: Sequence[Layout] = (),
+    ) -> None:
+        self._model, self._sources, self._targets, self._reason = model, sources, targets, reason
         self._id, self._peers = uuid.uuid4().hex, Peers(token)
-        self._current: Layout | None = None
-        self._workers = {member.worker_id: member for member in target.members}
+        self._workers = {m.worker_id: m for layout in (*sources, *targets) for m in layout.members}
         self._leases: dict[str, Any] = {}
         self._threads = ThreadPoolExecutor(256, "reshape")
-        self._bytes_moved = 0
+        self._bytes_moved = self._recomputed = 0
         self._lost: Future[None] = Future()  # fails with the group, which ends every wait
 
     def run(self, leased: Callable[[str], AbstractContextManager[object]]) -> ReshapeReport:
@@ -50,11 +68,15 @@ class Reshape:
                     self._release()
             finally:
                 self._finish()
+            before, after = _shape(self._sources), _shape(self._targets)
             report = ReshapeReport(
-                group=self._target.group,
-                epoch=self._target.epoch,
-                from_width=self._current.width if self._current else 0,
-                to_width=self._target.width,
+                group=self._targets[0].group,
+                epoch=self._targets[0].epoch,
+                from_width=max(before, default=0),
+                to_width=max(after),
+                from_shape=before,
+                to_shape=after,
+                requests_recomputed=self._recomputed,
                 reason=self._reason,
                 pause_s=pause_s,
                 duration_s=time.monotonic() - start,
@@ -65,7 +87,7 @@ class Reshape:
             )
             record = encode(report, pb.ReshapeReport)
             with suppress(ElasticLLMError):  # the layout has changed, whatever became of it since
-                self._peers.call(self._target.leader.address, "Record", record)
+                self._peers.call(self._targets[0].leader.address, "Record", record)
         finally:
             self._peers.close()
             self._threads.shutdown(wait=False)
@@ -82,41 +104,65 @@ class Reshape:
     def _tell(self, members: Iterable[Member], name: str, request: Request) -> None:
         self._each(lambda member: self._peers.call(member.address, name, request), members)
 
-    def _lease(self, member: Member) -> peer_pb.LeaseGrant:
-        request = peer_pb.LeaseRequest(
+    def _append(self, moves: Iterable[Move], kv_slots: bytes | None = None) -> None:
+        def append(move: Move) -> int:
+            header = pb.AppendShardsHeader(
+                shards=move.shards,
+                expect=pb.Expect(reshape_id=self._id),
+                source=move.source.address,
+                kv_slots=kv_slots,
+            )
+            requests = iter([pb.AppendShardsRequest(header=header)])
+            reply = self._peers.call(move.target.address, "AppendShards", requests)
+            return int(reply.bytes_received)
+
+        self._bytes_moved += sum(self._each(append, moves))
+
+    def _lease_request(self, member: Member) -> peer_pb.LeaseRequest:
+        sources, targets = self._sources, self._targets
+        return peer_pb.LeaseRequest(
             reshape_id=self._id,
             worker_id=member.worker_id,
             model_id=self._model.info.model_id,
             settings=self._model.settings,
-            current=encode(self._current, pb.Layout) if self._current else None,
-            target=encode(self._target, pb.Layout),
+            current=encode(sources[place_of(member, sources)], pb.Layout) if sources else None,
+            target=encode(targets[place_of(member, targets)], pb.Layout),
         )
+
+    def _lease(self, member: Member) -> peer_pb.LeaseGrant:
         with translated(member.address):
-            call = self._peers.stream(member.address, "Lease", request)
+            call = self._peers.stream(member.address, "Lease", self._lease_request(member))
             grant: peer_pb.LeaseGrant = next(call)
         self._leases[member.worker_id] = call
         return grant
 
-    def _take_leases(self) -> dict[str, peer_pb.LeaseGrant]:
+    def _take_leases(self) -> Grants:
         # One by one, this worker first, so that of two reshapes at once one gets them all.
         return {m.worker_id: self._each(self._lease, [m])[0] for m in self._workers.values()}
 
-    def _prepare(self, grants: dict[str, peer_pb.LeaseGrant]) -> None:
-        joining = [grants[member.worker_id] for member in self._target.members]
-        after = min(grant.kv_blocks_after for grant in joining)
-        if not after:
-            raise DoesNotFitError(
-                f"at width {self._target.width} the weights leave no room for a KV cache; the "
-                f"blocks at each width from 1 are {list(self._model.info.kv_blocks_by_width)}"
-            )
-        during = self._make_room(min(after, *(g.kv_blocks_during for g in grants.values())), after)
-        request = peer_pb.PrepareRequest(
+    def _capacity(self, target: Layout, grants: Grants) -> int:
+        if blocks := min(grants[member.worker_id].kv_blocks_after for member in target.members):
+            return blocks
+        raise DoesNotFitError(
+            f"at width {target.width} the weights leave no room for a KV cache; the "
+            f"blocks at each width from 1 are {list(self._model.info.kv_blocks_by_width)}"
+        )
+
+    def _prepare_request(
+        self, target: Layout, grants: Grants, during: int
+    ) -> peer_pb.PrepareRequest:
+        return peer_pb.PrepareRequest(
             reshape_id=self._id,
             kv_blocks_during=during,
-            kv_blocks_after=after,
-            host_ids=[grant.host_id for grant in joining],
+            kv_blocks_after=self._capacity(target, grants),
+            host_ids=[grants[member.worker_id].host_id for member in target.members],
         )
-        self._tell(self._workers.values(), "Prepare", request)
+
+    def _prepare(self, grants: Grants) -> None:
+        (target,) = self._targets
+        after = self._capacity(target, grants)
+        during = self._make_room(min(after, *(g.kv_blocks_during for g in grants.values())), after)
+        self._tell(self._workers.values(), "Prepare", self._prepare_request(target, grants, during))
 
     def _make_room(self, during: int, after: int) -> int:
         """Return the blocks that are in use until the release."""

@@ -16,7 +16,7 @@ from elasticllm_worker.engine.leader import Leader, LeaderState
 from elasticllm_worker.membership import Membership
 from elasticllm_worker.peers import Peers
 from elasticllm_worker.transfer.chunked import Receiver
-from elasticllm_worker.transfer.items import check_model
+from elasticllm_worker.transfer.items import Cargo, check_model
 from elasticllm_worker.transfer.staged import Staging
 
 
@@ -91,22 +91,26 @@ class Lease:
                 self._calls -= 1
                 self._changed.notify_all()
 
-    def prepare(self, request: pb.PrepareRequest) -> None:
+    def prepare(self, request: pb.PrepareRequest) -> pb.Mapped:
         if self._before:
             self._store.hold({*self._before, *self._after}, request.kv_blocks_during)
         else:
             if not self._forming:
                 self._store.hold(())  # what a spare kept from a lost group
             self._store.hold(self._after, request.kv_blocks_after)
+        self._connect(request, self._store.bank)
+        return pb.Mapped(kv_blocks=self._store.cache.blocks)
+
+    def _connect(self, request: pb.PrepareRequest, bank: int) -> None:
         if self.epoch:
             self.epoch.kv_blocks = request.kv_blocks_after
             self.epoch.threads = host.thread_count(list(request.host_ids).count(host.host_id()))
-            self.epoch.connect(self._membership.model)
+            self.epoch.connect(self._membership.model, bank)
 
-    def pull(self, source: str, shards: list[int], kv_slots: bytes | None) -> int:
+    def pull(self, source: str, cargo: Cargo) -> int:
         """Return the bytes copied."""
-        staged = self.staging.pull(source, shards, kv_slots)
-        return staged or Receiver(self._membership.model, shards, kv_slots).pull(self.peers, source)
+        staged = self.staging.pull(source, cargo)
+        return staged or Receiver(self._membership.model, cargo).pull(self.peers, source)
 
     def commit(self, request: pb.CommitRequest) -> None:
         epoch, leader = self.epoch, None
@@ -114,11 +118,14 @@ class Lease:
             state = LeaderState(scheduler=SchedulerState(capacity=epoch.kv_blocks))
             if request.HasField("state"):
                 state = decode(request.state, LeaderState)
+            else:
+                leader = self._membership.leader
             if (max_width := self._membership.max_width) is not None:
                 state = replace(state, max_width=max_width)
-            leader = self._membership.leader or Leader(
-                self._membership.model, state, epoch.kv_blocks
-            )
+            leader = leader or Leader(self._membership.model, state, epoch.kv_blocks)
+        self._adopt(epoch, leader)
+
+    def _adopt(self, epoch: Epoch | None, leader: Leader | None) -> None:
         self._committed = True
         self._membership.adopt(epoch, leader)
         if epoch and epoch.failure:  # before it was ours to recover from
@@ -136,11 +143,15 @@ class Lease:
             self.epoch.fail("the reshape was rolled back")
         with self._changed:
             self._changed.wait_for(lambda: not self._calls)
-        self.staging.close()
+        self._let_go()
         if unused := self._old if self._committed else self.epoch:
             self._membership.retire(unused)
         self._settle()
         return True
+
+    def _let_go(self) -> None:
+        """Of what only the reshape needed. No call uses it any more."""
+        self.staging.close()
 
     def _settle(self) -> None:
         membership = self._membership

@@ -12,6 +12,7 @@ from elasticllm_proto.v1 import peer_pb2 as pb
 from elasticllm_proto.v1 import worker_pb2
 from elasticllm_proto.v1.peer_pb2_grpc import PeerServicer
 from elasticllm_worker.engine.epoch import Epoch
+from elasticllm_worker.engine.streams import Moves
 from elasticllm_worker.worker import Worker
 
 Context = grpc.ServicerContext
@@ -35,10 +36,9 @@ class PeerService(PeerServicer):
             self._worker.model.store.copy_blocks(list(request.sources), list(request.targets))
         return pb.Done()
 
-    def Prepare(self, request: pb.PrepareRequest, context: Context) -> pb.Done:
+    def Prepare(self, request: pb.PrepareRequest, context: Context) -> pb.Mapped:
         with self._worker.leased(request.reshape_id) as lease:
-            lease.prepare(request)
-        return pb.Done()
+            return lease.prepare(request)
 
     def Stage(self, requests: Iterator[pb.StageRequest], context: Context) -> Iterator[pb.Done]:
         first = next(requests)
@@ -54,6 +54,32 @@ class PeerService(PeerServicer):
 
     def Finish(self, request: pb.FinishRequest, context: Context) -> pb.Done:
         self._worker.finish(request.reshape_id)
+        return pb.Done()
+
+    def Shrink(self, request: pb.ResizeRequest, context: Context) -> pb.Shrunk:
+        with self._worker.regrouping(request.reshape_id) as lease:
+            return pb.Shrunk(preemptions=lease.source.shrink(request.kv_blocks))
+
+    def Look(self, request: pb.LookRequest, context: Context) -> pb.Snapshot:
+        with self._worker.regrouping(request.reshape_id) as lease:
+            return lease.look(request)
+
+    def Carry(self, request: pb.CarryRequest, context: Context) -> worker_pb2.AppendShardsResponse:
+        with self._worker.regrouping(request.reshape_id) as lease:
+            return worker_pb2.AppendShardsResponse(bytes_received=lease.carry(request))
+
+    def End(self, request: pb.FinishRequest, context: Context) -> pb.Done:
+        with self._worker.regrouping(request.reshape_id) as lease:
+            lease.source.end()
+        return pb.Done()
+
+    def Trade(self, request: pb.ResizeRequest, context: Context) -> pb.Mapped:
+        with self._worker.regrouping(request.reshape_id) as lease:
+            return lease.trade(request.kv_blocks)
+
+    def Redirect(self, request: pb.RedirectRequest, context: Context) -> pb.Done:
+        with self._worker.regrouping(request.reshape_id) as lease:
+            lease.source.hand_over(Moves(request.moved_to, request.moved_elsewhere))
         return pb.Done()
 
     def _coming_epoch(self, reshape_id: str) -> Epoch:

@@ -8,7 +8,7 @@ from elasticllm_proto.v1 import worker_pb2 as pb
 from elasticllm_worker.peers import Peers
 from elasticllm_worker.reshape.lease import Lease
 from elasticllm_worker.transfer.chunked import Receiver, export_chunks
-from elasticllm_worker.transfer.items import check_held, check_model
+from elasticllm_worker.transfer.items import Cargo, check_held, check_model
 from elasticllm_worker.worker import Worker
 
 
@@ -21,25 +21,26 @@ def append(worker: Worker, requests: Iterator[pb.AppendShardsRequest]) -> int:
     first = next(requests, pb.AppendShardsRequest())
     if not first.HasField("header"):
         raise InvalidArgumentError("AppendShards takes a header first, and then chunks")
-    header, shards = first.header, list(first.header.shards)
+    header, cargo = first.header, Cargo.of(first.header)
+    shards = cargo.shards
     with _permission(worker, header.expect) as lease:
         _check(worker, shards, header.expect)
         model = worker.model
-        if header.HasField("kv_slots"):
+        if cargo.kv_slots is not None:
             if not lease:
                 raise InvalidArgumentError("KV can be appended only by a reshape")
-            check_held(model.store, shards)
-            return lease.pull(header.source, shards, header.kv_slots)
+            check_held(model.store.shards, shards)
+            return lease.pull(header.source, cargo)
         if held := model.store.shards.intersection(shards):
             raise AlreadyExistsError(f"this worker holds shards {sorted(held)} already")
         with model.store.filling(shards):
             if lease:
-                return lease.pull(header.source, shards, None)
+                return lease.pull(header.source, cargo)
             if header.source:
                 with closing(Peers(worker.token)) as peers:
-                    size = Receiver(model, shards).pull(peers, header.source)
+                    size = Receiver(model, cargo).pull(peers, header.source)
             else:
-                size = Receiver(model, shards).take(_chunks(requests))
+                size = Receiver(model, cargo).take(_chunks(requests))
         worker.membership.tell_leader(shards, missing=False)
         return size
 
@@ -48,7 +49,7 @@ def delete(worker: Worker, request: pb.DeleteShardsRequest) -> None:
     with _permission(worker, request.expect):
         _check(worker, request.shards, request.expect)
         store = worker.model.store
-        check_held(store, request.shards)
+        check_held(store.shards, request.shards)
         if not request.expect.reshape_id:
             worker.membership.tell_leader(request.shards, missing=True)
         store.hold(store.mapped.difference(request.shards))

@@ -14,7 +14,7 @@ from elasticllm.core.errors import (
     InvalidArgumentError,
     UnavailableError,
 )
-from elasticllm.core.layout import Layout
+from elasticllm.core.layout import Layout, check_apart
 from elasticllm.core.options import EngineOptions
 from elasticllm.core.overlay import Overlay
 from elasticllm.rpc.chunks import CHUNK_BYTES
@@ -24,6 +24,7 @@ from elasticllm_proto.v1.worker_pb2_grpc import WorkerServicer
 from elasticllm_worker.loading.repository import Repository
 from elasticllm_worker.reshape.driver import Reshape
 from elasticllm_worker.reshape.live import LiveReshape
+from elasticllm_worker.reshape.regroup import Regroup
 from elasticllm_worker.service import shards
 from elasticllm_worker.transfer.items import check_model
 from elasticllm_worker.worker import Worker
@@ -105,7 +106,7 @@ class WorkerService(WorkerServicer):
             raise ConflictError(
                 f"the epoch is {found}, not {request.expected_epoch}: read the stats again"
             )
-        common = worker.model, target, request.reason, worker.token
+        common = worker.model, [target], request.reason, worker.token
         if layout is None:
             if target.leader.worker_id != worker.worker_id:
                 raise FailedPreconditionError(f"call the new leader, {target.leader.address}")
@@ -119,6 +120,24 @@ class WorkerService(WorkerServicer):
                 *common, epoch=epoch, leader=leader, allow_preemption=request.allow_preemption
             )
         return encode(reshape.run(worker.leased), pb.ReshapeReport)
+
+    def Regroup(self, request: pb.RegroupRequest, context: Context) -> pb.ReshapeReport:
+        worker = self._worker
+        sources = [decode(layout, Layout) for layout in request.sources]
+        targets = [decode(layout, Layout) for layout in request.targets]
+        for name, layouts in (("sources", sources), ("targets", targets)):
+            check_apart(name, layouts, worker.model.info.num_shards)
+        if (leader := sources[0].leader).worker_id != worker.worker_id:
+            raise FailedPreconditionError(f"call the first source's leader, {leader.address}")
+        regroup = Regroup(
+            worker.model,
+            targets,
+            request.reason,
+            worker.token,
+            sources=sources,
+            allow_preemption=request.allow_preemption,
+        )
+        return encode(regroup.run(worker.leased), pb.ReshapeReport)
 
     def Generate(
         self, requests: Iterator[pb.GenerateRequest], context: Context

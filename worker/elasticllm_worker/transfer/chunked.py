@@ -1,7 +1,7 @@
 """Transfers as gRPC streams of checked chunks, which work between any two processes."""
 
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,7 +13,7 @@ from elasticllm.rpc.chunks import CHUNK_BYTES, Arrivals
 from elasticllm_proto.v1 import worker_pb2 as pb
 from elasticllm_worker.loading.model import LoadedModel
 from elasticllm_worker.peers import Peers
-from elasticllm_worker.transfer.items import Item, check_held, check_model, items_of, pieces
+from elasticllm_worker.transfer.items import Cargo, Item, check_held, check_model, items_of, pieces
 
 STREAMS = 4
 MAX_PARTS = 256
@@ -22,12 +22,12 @@ warnings.filterwarnings("ignore", "The given NumPy array is not writable")
 
 
 def export_chunks(model: LoadedModel, request: pb.ExportShardsRequest) -> Iterator[pb.TensorChunk]:
-    check_held(model.store, request.shards)
+    if (cargo := Cargo.of(request)).kv_slots is None:
+        check_held(model.store.shards, cargo.shards)
     if not request.part < (request.parts or 1) <= MAX_PARTS:
         raise InvalidArgumentError(f"part must be below parts, and parts at most {MAX_PARTS}")
     loads = [0] * (request.parts or 1)
-    slots = request.kv_slots if request.HasField("kv_slots") else None
-    for item in items_of(model, request.shards, slots):
+    for item in items_of(model, cargo):
         part = loads.index(min(loads))
         loads[part] += item.info.size
         if part == request.part:
@@ -46,11 +46,9 @@ def _chunks_of(model: LoadedModel, item: Item) -> Iterator[pb.TensorChunk]:
 class Receiver:
     """Writes chunks straight to their place. The caller has mapped it, and keeps it mapped."""
 
-    def __init__(
-        self, model: LoadedModel, shards: Collection[int], kv_slots: bytes | None = None
-    ) -> None:
-        self._model, self._shards, self._kv_slots = model, sorted(shards), kv_slots
-        self._items = {item.info.name: item for item in items_of(model, shards, kv_slots)}
+    def __init__(self, model: LoadedModel, cargo: Cargo) -> None:
+        self._model, self._cargo = model, cargo
+        self._items = {item.info.name: item for item in items_of(model, cargo)}
         self._arrivals = Arrivals(item.info for item in self._items.values())
 
     def _write(self, chunks: Iterable[pb.TensorChunk]) -> None:
@@ -75,7 +73,7 @@ class Receiver:
 
         def pull_part(part: int) -> None:
             request = pb.ExportShardsRequest(
-                shards=self._shards, kv_slots=self._kv_slots, part=part, parts=parts
+                shards=self._cargo.shards, kv_slots=self._cargo.kv_slots, part=part, parts=parts
             )
             call = peers.stream(source, "ExportShards", request, lane=part)
             try:

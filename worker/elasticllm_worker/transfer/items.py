@@ -1,7 +1,8 @@
 """The tensors of a transfer, read and written as bytes where they lie."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Set
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from elasticllm.core.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from elasticllm.rpc.chunks import TensorInfo
+from elasticllm_proto.v1 import worker_pb2 as pb
 from elasticllm_worker.kernels import BLOCK_SIZE
 from elasticllm_worker.loading.model import LoadedModel
-from elasticllm_worker.memory.store import ShardStore
+from elasticllm_worker.memory.store import COPY_BYTES
 
 
 @dataclass(frozen=True)
@@ -73,10 +75,32 @@ def pieces(item: Item, most: int) -> Iterator[tuple[int, int]]:
     return ((at, min(step, item.info.size - at)) for at in range(0, item.info.size, step))
 
 
-def items_of(model: LoadedModel, shards: Collection[int], kv_slots: bytes | None) -> list[Item]:
+class Cargo(NamedTuple):
+    """What a transfer moves: these shards' weights, or else their KV at some slots."""
+
+    shards: Collection[int]
+    kv_slots: bytes | None = None
+    into: bytes | None = None  # other slots, in the receiver's other bank
+
+    @classmethod
+    def of(cls, request: pb.ExportShardsRequest | pb.AppendShardsHeader) -> "Cargo":
+        return cls(list(request.shards), request.kv_slots if request.HasField("kv_slots") else None)
+
+
+def items_of(model: LoadedModel, cargo: Cargo) -> list[Item]:
     """The calling thread goes on to copy them."""
     model.device.adopt_transfer_thread()
-    return list(_weights(model, shards) if kv_slots is None else _slots(model, shards, kv_slots))
+    if (slots := cargo.into or cargo.kv_slots) is None:
+        return list(_weights(model, cargo.shards))
+    return list(_slots(model, cargo.shards, slots, other=bool(cargo.into)))
+
+
+def copy_within(model: LoadedModel, cargo: Cargo) -> None:
+    sources, targets = items_of(model, cargo._replace(into=None)), items_of(model, cargo)
+    for source, target in zip(sources, targets, strict=True):
+        for offset, size in pieces(source, COPY_BYTES):
+            target.write(offset, source.read(offset, size))
+    model.device.wait()
 
 
 def _weights(model: LoadedModel, shards: Collection[int]) -> Iterator[Item]:
@@ -89,9 +113,13 @@ def _weights(model: LoadedModel, shards: Collection[int]) -> Iterator[Item]:
             yield Weights(info, shard, tensor.view(-1).view(torch.uint8), in_use and not param.axis)
 
 
-def _slots(model: LoadedModel, shards: Collection[int], packed: bytes) -> Iterator[Item]:
+def _slots(
+    model: LoadedModel, shards: Collection[int], packed: bytes, *, other: bool
+) -> Iterator[Item]:
     store, slots = model.store, np.frombuffer(packed, dtype="<i4", count=len(packed) // 4)
-    start, end = -store.host_blocks.count * BLOCK_SIZE, store.kv_blocks * BLOCK_SIZE
+    mapped = store.other_cache if other else store.cache
+    check_held(mapped.shards, shards)
+    start, end = -store.host_blocks.count * BLOCK_SIZE, mapped.blocks * BLOCK_SIZE
     if len(packed) % 4 or not len(slots) or not end or slots.min() < start or slots.max() >= end:
         raise InvalidArgumentError(f"kv_slots must be int32 values from {start} to below {end}")
     for kind, own in (("kv", slots[slots >= 0]), ("swap", slots[slots < 0])):
@@ -105,15 +133,15 @@ def _slots(model: LoadedModel, shards: Collection[int], packed: bytes) -> Iterat
         for shard in sorted(shards):
             for head in model.sharding.heads(shard):
                 info = TensorInfo(f"shards.{shard}.{kind}.{head}", model.info.dtype, shape)
-                cache = store.blocks(head, swapped=kind == "swap")
+                cache = store.blocks(head, swapped=kind == "swap", other=other)
                 if cache.shape[-1] * cache.itemsize % 8 == 0:  # indexing costs by the element
                     cache = cache.view(torch.int64)
                 yield Slots(info, shard, cache, blocks, offsets, reach)
 
 
-def check_held(store: ShardStore, shards: Collection[int]) -> None:
-    if absent := sorted(set(shards) - store.shards):
-        raise NotFoundError(f"this worker holds shards {sorted(store.shards)}, not {absent}")
+def check_held(held: Set[int], shards: Collection[int]) -> None:
+    if absent := sorted(set(shards) - held):
+        raise NotFoundError(f"this worker holds shards {sorted(held)}, not {absent}")
 
 
 def check_model(model: LoadedModel, model_id: str) -> None:

@@ -18,7 +18,7 @@ from elasticllm_worker.host import host_id
 from elasticllm_worker.loading.model import LoadedModel
 from elasticllm_worker.memory.footprint import ALIGNMENT, round_up
 from elasticllm_worker.peers import Peers
-from elasticllm_worker.transfer.items import Item, items_of, pieces
+from elasticllm_worker.transfer.items import Cargo, Item, items_of, pieces
 
 if TYPE_CHECKING:
     from elasticllm_worker.memory.cuda_pages import SharedBuffer
@@ -68,12 +68,14 @@ class Staging:
                 raise FailedPreconditionError(f"no shared buffer: {error}") from None
         return self._buffers[handle]
 
-    def pull(self, source: str, shards: list[int], kv_slots: bytes | None) -> int | None:
+    def pull(self, source: str, cargo: Cargo) -> int | None:
         """Return the bytes copied, or None if this source must send chunks."""
         if not self._enabled or source in self._out_of_reach:
             return None
         expect = worker_pb2.Expect(reshape_id=self._reshape_id)
-        export = worker_pb2.ExportShardsRequest(shards=shards, kv_slots=kv_slots, expect=expect)
+        export = worker_pb2.ExportShardsRequest(
+            shards=cargo.shards, kv_slots=cargo.kv_slots, expect=expect
+        )
         requests = SimpleQueue[peer_pb2.StageRequest | None]()
         try:
             with self._own, translated(source):
@@ -82,7 +84,7 @@ class Staging:
                 requests.put(
                     peer_pb2.StageRequest(export=export, host_id=host_id(), handle=buffer.handle)
                 )
-                items = items_of(self._model, shards, kv_slots)
+                items = items_of(self._model, cargo)
                 for batch in _batches(items):
                     next(call)
                     for item, offset, place in batch:
@@ -101,9 +103,8 @@ class Staging:
         """Fill a receiver's buffer once for each turn. The lease keeps the shards mapped."""
         if not self._enabled or request.host_id != host_id():
             raise FailedPreconditionError("the workers do not share a host's GPUs")
-        buffer, export = self._buffer(request.handle), request.export
-        slots = export.kv_slots if export.HasField("kv_slots") else None
-        for batch in _batches(items_of(self._model, export.shards, slots)):
+        buffer = self._buffer(request.handle)
+        for batch in _batches(items_of(self._model, Cargo.of(request.export))):
             for item, offset, place in batch:
                 buffer.data[place] = item.read(offset, place.stop - place.start)
             self._model.device.wait()

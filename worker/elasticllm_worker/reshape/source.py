@@ -1,0 +1,91 @@
+"""A serving group while its KV is copied away, as its own leader handles it."""
+
+from contextlib import ExitStack, suppress
+
+import numpy as np
+
+from elasticllm.core.errors import DoesNotFitError, ElasticLLMError, UnavailableError
+from elasticllm.core.stats import GroupStats
+from elasticllm.core.step import Ints
+from elasticllm_proto.v1 import peer_pb2
+from elasticllm_worker.engine.epoch import Epoch
+from elasticllm_worker.engine.leader import Leader
+from elasticllm_worker.engine.streams import Moves
+from elasticllm_worker.kernels import BLOCK_SIZE
+from elasticllm_worker.peers import Peers
+
+
+def check_fit(where: str, stats: list[GroupStats], sizes: list[int], may_preempt: bool) -> None:
+    """Refuse to move these groups' requests into caches of these sizes."""
+    longest = max(each.kv_blocks_longest for each in stats)
+    used = sum(each.kv_blocks_used for each in stats)
+    if longest > max(sizes) or (used > sum(sizes) and not may_preempt):
+        raise DoesNotFitError(
+            f"{where} the KV cache holds {' + '.join(str(n * BLOCK_SIZE) for n in sizes)} tokens, "
+            f"but live requests hold {used * BLOCK_SIZE} and the longest needs "
+            f"{longest * BLOCK_SIZE}: try again when they have finished"
+        )
+
+
+def check_room(during: int) -> None:
+    if not during:
+        raise DoesNotFitError(
+            "a worker cannot hold its old and new shards at once: go through a layout in which "
+            "it keeps more of its shards"
+        )
+
+
+class Source:
+    def __init__(self, epoch: Epoch, leader: Leader, peers: Peers, reshape_id: str) -> None:
+        self.leader = leader
+        self._epoch, self._peers, self._reshape_id = epoch, peers, reshape_id
+        self._stopped = ExitStack()
+
+    def shrink(self, kv_blocks: int) -> int:
+        """Return how many requests had to give way."""
+        if kv_blocks >= self._epoch.kv_blocks:
+            return 0
+        with self.leader.paused():
+            with self.leader.locked() as scheduler:
+                running = scheduler.stats().running
+                moves = scheduler.resize(kv_blocks)
+                preempted = running - scheduler.stats().running
+            request = peer_pb2.CompactRequest(
+                reshape_id=self._reshape_id, sources=moves.keys(), targets=moves.values()
+            )
+            try:
+                members = self._epoch.layout.members if moves else ()
+                self._peers.call_all([member.address for member in members], "Compact", request)
+            except ElasticLLMError as error:  # some members' KV is now out of place
+                self._epoch.fail(f"compaction failed: {error}")
+                raise
+        return preempted
+
+    def take_written(self) -> Ints:
+        """The slots that steps have written since the last such call."""
+        with self.leader.locked():
+            written, self.leader.written_slots = self.leader.written_slots, []
+        return np.unique(np.concatenate([np.empty(0, np.int32), *(written or ())]))
+
+    def hold_prefill(self) -> None:
+        with self.leader.locked() as scheduler:
+            scheduler.hold_prefill = True
+
+    def stop(self) -> None:
+        """Run no step until `close`."""
+        self._stopped.enter_context(self.leader.paused())
+
+    def end(self) -> None:
+        """From here on there is no way back: a failure is a lost worker."""
+        with self.leader.locked():
+            self._epoch.end()
+
+    def hand_over(self, moves: Moves | None) -> None:
+        """Without `moves`, clients look for a leader by themselves."""
+        if self._epoch.ended:
+            self.leader.close("the group has a new leader", moves)
+
+    def close(self) -> None:
+        with suppress(UnavailableError), self.leader.locked() as scheduler:
+            scheduler.hold_prefill, self.leader.written_slots = False, None
+        self._stopped.close()

@@ -1,6 +1,7 @@
 """One model on this machine: the controller over a fleet of processes."""
 
 import asyncio
+import logging
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,6 +16,8 @@ from elasticllm.core.errors import FailedPreconditionError, InvalidArgumentError
 from elasticllm.core.options import EngineOptions
 from elasticllm.core.spec import Spec, Status
 from elasticllm.core.stats import ReshapeReport
+
+logger = logging.getLogger(__name__)
 
 CPU_MAX_WIDTH = 4
 
@@ -94,14 +97,15 @@ class LocalDeployment:
 
 def _one_worker_per_gpu(spec: Spec, gpus: int) -> Spec:
     least = spec.workers or spec.min_width * spec.min_replicas + spec.spares
-    widest = 0 if spec.clamp_max_width else spec.max_width
-    for workers, what in (
-        (least, f"{spec.min_replicas} × width {spec.min_width} with {spec.spares} spares"),
-        (widest, f"the largest tensor-parallel width of {spec.max_width}"),
-    ):
-        if workers > gpus:
-            raise InvalidArgumentError(
-                f"{what} takes {workers} GPUs, but there are {gpus}: ask for fewer workers, or "
-                f"set worker_memory so that they can share a GPU"
-            )
+    if least > gpus:
+        raise InvalidArgumentError(
+            f"{spec.min_replicas} × width {spec.min_width} with {spec.spares} spares takes {least} "
+            f"GPUs, but there are {gpus}: ask for fewer workers, or set worker_memory so that they "
+            f"can share a GPU"
+        )
+    if spec.max_width > gpus and not spec.clamp_max_width:
+        logger.warning(
+            "the largest tensor-parallel width is set to %d, but with %d GPUs it is %d",
+            *(spec.max_width, gpus, gpus),
+        )
     return replace(spec, max_workers=min(gpus, spec.max_workers or gpus))

@@ -41,6 +41,10 @@ class Autoscaling:
         if self.narrow_below >= self.widen_above:
             refuse("narrow_below", f"below widen_above ({self.widen_above:g})", self.narrow_below)
 
+    @property
+    def has_targets(self) -> bool:
+        return bool(self.target_ttft_s or self.target_tpot_s)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:

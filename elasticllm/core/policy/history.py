@@ -1,10 +1,17 @@
 """The short window of past observations. A controller that loses it only waits a little longer."""
 
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from math import inf
+from operator import itemgetter
 
+from elasticllm.core.policy.goal import Chooser, Goal
+from elasticllm.core.policy.lead_time import LeadTime
+from elasticllm.core.policy.limits import find_limits
 from elasticllm.core.policy.observation import Observation, Replica
+from elasticllm.core.policy.outlook import Outlook
+from elasticllm.core.policy.record import Record
 from elasticllm.core.spec import Spec
 from elasticllm.core.stats import GroupStats, ModelInfo
 
@@ -21,6 +28,10 @@ class History:
     template: str = ""
     model: ModelInfo | None = None  # as that template's workers load it
     revision: str = ""  # pinned for all their later loads
+    lead_time: LeadTime = field(default_factory=LeadTime)
+    outlook: Outlook = field(default_factory=Outlook)  # only the cost policy has one
+    goal: Goal | None = None  # and only with targets, once steps have been measured
+    targets: tuple[float | None, float | None] = (None, None)  # those of the outlook's record
 
     def after(self, seen: Observation, spec: Spec) -> "History":
         keep_s = max(spec.autoscaling.widen_after_s, spec.autoscaling.narrow_after_s)
@@ -32,7 +43,7 @@ class History:
         epochs = (worker.stats.highest_epoch for worker in seen.workers if worker.stats)
         model = self._model(seen)
         pinned = self.revision if self.template == seen.template else ""
-        return History(
+        history = History(
             now=seen.now,
             samples=samples,
             regrouped_at=seen.now if regrouped else self.regrouped_at,
@@ -41,7 +52,46 @@ class History:
             template=seen.template,
             model=model,
             revision=model.revision if model else pinned,
+            lead_time=self.lead_time.after(seen),
+            targets=(spec.autoscaling.target_ttft_s, spec.autoscaling.target_tpot_s),
         )
+        rules = spec.autoscaling
+        has_a_choice = rules.has_targets or spec.max_replicas > 1 < spec.max_width
+        if (
+            rules.enabled
+            and rules.policy == "cost"
+            and has_a_choice
+            and model
+            and model == self.model
+        ):
+            return self._look_ahead(history, model, seen, spec)
+        return history
+
+    def _look_ahead(
+        self, new: "History", model: ModelInfo, seen: Observation, spec: Spec
+    ) -> "History":
+        outlook, start_s = self.outlook, new.lead_time.seconds
+        if new.targets != self.targets:
+            outlook = replace(outlook, record=Record(), refreshed_at=-inf)
+        if seen.now > self.now:
+            readings = [
+                (replica, samples[-1][1].totals)
+                for replica in seen.up_to_date
+                if (samples := self.samples.get(_key(replica)))
+            ]
+            outlook = outlook.after(readings, seen.now - self.now, spec, seen, start_s)
+        limits = find_limits(spec, model, seen.unit_size)
+        if not limits.is_feasible or limits.budget < limits.floor * max(1, spec.min_replicas):
+            return replace(new, outlook=outlook)
+        widths = [
+            w for w in range(limits.floor, limits.ceiling + 1) if model.kv_blocks_by_width[w - 1]
+        ]
+        outlook = outlook.refreshed(spec, model, widths, seen.now)
+        is_free = not (seen.is_pinned or spec.paused) and list(outlook.capacities) == widths
+        if not (spec.autoscaling.has_targets and is_free):
+            return replace(new, outlook=outlook)
+        goal = Chooser(spec, limits, model, outlook, seen, start_s).after(self.goal)
+        return replace(new, outlook=outlook, goal=goal)
 
     def recent(self, replica: Replica, seconds: float) -> list[GroupStats]:
         """The group's stats over the last `seconds`, as far as it had its present layout."""
@@ -65,11 +115,11 @@ def _key(replica: Replica) -> tuple[str, int]:
 
 
 def _extend(samples: Samples, replica: Replica, now: float, keep_s: float) -> Samples:
-    stats = replace(replica.stats, reshapes=())
+    stats = replace(replica.stats, reshapes=()) if replica.stats.reshapes else replica.stats
     if not samples or samples[-1][1] != stats:
         samples = (*samples, (now, stats))
     return _since(samples, now - keep_s)
 
 
 def _since(samples: Samples, start: float) -> Samples:
-    return samples[max(0, sum(time <= start for time, _ in samples) - 1) :]
+    return samples[max(0, bisect_right(samples, start, key=itemgetter(0)) - 1) :]

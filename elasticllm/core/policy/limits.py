@@ -70,6 +70,11 @@ def find_limits(spec: Spec, model: ModelInfo | None, unit_size: int) -> Limits:
 def check_width(width: int, spec: Spec, model: ModelInfo | None, seen: Observation) -> None:
     """Refuse a width that is asked for by hand, if the groups cannot all have it."""
     limits = _check_one_width(width, spec, model, seen)
+    if width > limits.budget:
+        raise DoesNotFitError(
+            f"width {width} takes {width} workers, but there may be only {limits.budget}: that is "
+            f"the number of GPUs, or max_workers"
+        )
     groups = max(1, spec.min_replicas, min(len(seen.replicas), spec.max_replicas))
     if groups * width > limits.budget:
         raise DoesNotFitError(

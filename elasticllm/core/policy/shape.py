@@ -8,6 +8,7 @@ from itertools import zip_longest
 from elasticllm.core.policy.history import History
 from elasticllm.core.policy.limits import Limits
 from elasticllm.core.policy.observation import Observation, Replica
+from elasticllm.core.policy.remedies import Remedies
 from elasticllm.core.policy.thresholds import Thresholds
 from elasticllm.core.spec import Spec
 
@@ -38,13 +39,12 @@ def want_shape(spec: Spec, limits: Limits, seen: Observation, history: History) 
         return Shape(targets=tuple(Target(replica=r, width=r.width) for r in replicas))
     if seen.pinned_width:
         limits = replace(limits, floor=seen.pinned_width, ceiling=seen.pinned_width)
-    rules = Thresholds(spec, limits, history) if spec.autoscaling.enabled else None
     taken = sum(layout.width for layout in seen.changing.values())
     budget = limits.budget - taken
+    rules = _choose_rules(spec, limits, seen, history)
 
-    if seen.pinned_shape:
-        rules = None
-        targets = _assign(seen.pinned_shape, f"{list(seen.pinned_shape)} was asked for", seen)
+    if whole := _whole_shape(rules, seen, history):
+        rules, targets = None, _assign(*whole, seen)
     else:
         targets = [_choose_width(replica, limits, rules, seen) for replica in replicas]
         targets = _choose_replicas(targets, spec, limits, rules, seen, history)
@@ -58,6 +58,32 @@ def want_shape(spec: Spec, limits: Limits, seen: Observation, history: History) 
     growth = sum(max(0, target.width - target.present_width) for target in targets)
     reserve = max(0, rules.reserve(replicas) - growth) if rules else 0
     return Shape(targets=tuple(targets), spares=spares, reserve=min(reserve, room - spares))
+
+
+def _choose_rules(
+    spec: Spec, limits: Limits, seen: Observation, history: History
+) -> Thresholds | None:
+    if not spec.autoscaling.enabled:
+        return None
+    if spec.autoscaling.policy == "thresholds":
+        return Thresholds(spec, limits, history)
+    widths = [replica.width for replica in seen.settled]
+    widths += [layout.width for layout in seen.changing.values()]
+    return Remedies(spec, limits, history, len(widths), limits.budget - sum(widths))
+
+
+def _whole_shape(
+    rules: Thresholds | None, seen: Observation, history: History
+) -> tuple[Sequence[int], str] | None:
+    """With its reason, where the groups are not left to follow their own loads."""
+    if seen.pinned_shape:
+        return seen.pinned_shape, f"{list(seen.pinned_shape)} was asked for"
+    if history.goal:
+        return history.goal.shape, history.goal.reason
+    is_calm = not (seen.changing or seen.outdated or seen.is_pinned)
+    if isinstance(rules, Remedies) and is_calm:
+        return rules.regroup(seen.settled)
+    return None
 
 
 def _assign(shape: Sequence[int], reason: str, seen: Observation) -> list[Target]:
@@ -75,6 +101,7 @@ def _assign(shape: Sequence[int], reason: str, seen: Observation) -> list[Target
         return (
             not stats.missing_shards,
             replica.is_draining or stats.kv_blocks_longest > stats.kv_blocks_total,
+            stats.short_of_cache,
             *(units[leader.unit], nodes[leader.node], leader.node, leader.created_at, leader.unit),
         )
 

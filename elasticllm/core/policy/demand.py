@@ -1,0 +1,139 @@
+"""What is asked of the model: the kind of requests, their rate, its trend and its bursts."""
+
+from dataclasses import dataclass, field, replace
+from math import ceil, exp, inf, sqrt
+from typing import NamedTuple
+
+from elasticllm.core.stats import Totals
+
+SPANS_S = (2.0, 8.0, 30.0, 120.0)  # of the moving averages
+NOISE = 2.0  # standard deviations by which chance alone lifts an average
+MIX_S, MIX_REQUESTS = 120.0, 200  # the mix covers at least this time, and this many requests
+PERIODS = 60  # for how many of them bursts are remembered
+BURSTY = 2.0  # peaks this far above the mean come too fast to start workers for
+MOST, ALL_BUT_FEW = 0.9, 0.99
+
+
+class Mix(NamedTuple):
+    """The mean request, in tokens. `context` is what all its decode steps read from the cache."""
+
+    prompt: float
+    prompt_squared: float
+    output: float
+    context: float
+
+
+class Counts(NamedTuple):
+    """Sums as in Totals. `started` counts first tokens."""
+
+    requests: float = 0.0
+    prompt_tokens: float = 0.0
+    prompts_squared: float = 0.0
+    cached_tokens: float = 0.0
+    output_tokens: float = 0.0
+    context_tokens: float = 0.0
+    started: float = 0.0
+
+    def plus(self, old: Totals, new: Totals) -> "Counts":
+        gains = [getattr(new, name) - getattr(old, name) for name in self._fields[:-1]]
+        gains.append(sum(new.first_tokens) - sum(old.first_tokens))
+        return Counts(*[value + gain for value, gain in zip(self, gains, strict=True)])
+
+
+class Period(NamedTuple):
+    start: float
+    arrivals: tuple[tuple[float, float], ...] = ()  # the rate, and the requests that came at it
+    longest: int = 0  # in KV blocks
+
+
+class Peaks(NamedTuple):
+    """Over the last `span_s`: the rates at or below which most and all but few requests came."""
+
+    span_s: float = inf
+    most: float = 0.0
+    all_but_few: float = 0.0
+    longest: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demand:
+    counts: Counts = field(default_factory=Counts)  # older requests count for less
+    sums: tuple[float, ...] = (0.0,) * len(SPANS_S)  # of requests, fading over each span
+    watched_s: float = 0.0
+    periods: tuple[Period, ...] = ()
+    peaks: Peaks = field(default_factory=Peaks)  # of the periods that have ended
+
+    def after(
+        self, new: Counts, seconds: float, longest: int, *, period_s: float, hold_s: float
+    ) -> "Demand":
+        kept = exp(-min(seconds / MIX_S, new.requests / MIX_REQUESTS))
+        sums = tuple(
+            # As if the requests had come evenly since the last look, however long ago that was.
+            total * (left := exp(-seconds / span)) + new.requests * (1 - left) * span / seconds
+            for total, span in zip(self.sums, SPANS_S, strict=True)
+        )
+        demand = Demand(
+            counts=Counts(*[kept * old + gain for old, gain in zip(self.counts, new, strict=True)]),
+            sums=sums,
+            watched_s=self.watched_s + seconds,
+        )
+        *ended, last = self.periods or [Period(0.0)]
+        arrivals = ((demand.rate, new.requests),) if new.requests else ()
+        last = Period(last.start, last.arrivals + arrivals, max(last.longest, longest))
+        if demand.watched_s - last.start < period_s:
+            return replace(demand, periods=(*ended, last), peaks=self.peaks)
+        recent = ceil(hold_s / period_s)
+        ended = [*ended, last][-max(PERIODS, recent) :]
+        peaks, mean = _find_peaks(ended, max(hold_s, PERIODS * period_s), demand.watched_s)
+        if peaks.all_but_few <= BURSTY * mean:
+            peaks, _ = _find_peaks(ended[-recent:], hold_s, demand.watched_s)
+        return replace(demand, periods=(*ended, Period(demand.watched_s)), peaks=peaks)
+
+    @property
+    def mix(self) -> Mix | None:
+        counts = self.counts
+        if not (counts.requests and counts.started and counts.output_tokens):
+            return None
+        computed = max(0.05, 1 - counts.cached_tokens / counts.prompt_tokens)
+        return Mix(
+            prompt=computed * counts.prompt_tokens / counts.requests,
+            prompt_squared=computed**2 * counts.prompts_squared / counts.requests,
+            output=counts.output_tokens / counts.started,
+            context=counts.context_tokens / counts.started,
+        )
+
+    @property
+    def rate(self) -> float:
+        """Requests a second now. A short average counts only as far as it is beyond chance."""
+        averages = [self._average(index) for index in range(len(SPANS_S))]
+        proven = max(mean - NOISE * error for mean, error in averages)
+        return max(proven, min(averages[-1][0], averages[-2][0]))
+
+    def forecast(self, ahead_s: float) -> float:
+        """The lasting rate, and the part of its rise that is beyond chance carried on."""
+        (fast, error), (slow, _) = self._average(-2), self._average(-1)
+        rise = max(0.0, fast - slow - NOISE * error) / (SPANS_S[-1] - SPANS_S[-2])
+        return min(fast, slow) + rise * (SPANS_S[-1] + ahead_s)
+
+    def _average(self, index: int) -> tuple[float, float]:
+        """With its standard error."""
+        span = SPANS_S[index]
+        covered_s = span * (1 - exp(-max(self.watched_s, SPANS_S[0]) / span))
+        return self.sums[index] / covered_s, sqrt(self.sums[index] / 2) / covered_s
+
+
+def _find_peaks(periods: list[Period], span_s: float, now: float) -> tuple[Peaks, float]:
+    """With the mean rate."""
+    arrivals = sorted((each for period in periods for each in period.arrivals), reverse=True)
+    total = sum(requests for _, requests in arrivals)
+
+    def quantile(share: float) -> float:
+        above = 0.0
+        for rate, requests in arrivals:
+            if (above := above + requests) > (1 - share) * total:
+                return rate
+        return 0.0
+
+    longest = max(period.longest for period in periods)
+    peaks = Peaks(span_s, quantile(MOST), quantile(ALL_BUT_FEW), longest)
+    return peaks, total / (now - periods[0].start)

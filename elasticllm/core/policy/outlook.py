@@ -1,0 +1,109 @@
+"""All that the cost policy learns from the leaders' totals, kept as running sums."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import exp, inf
+
+from elasticllm.core.options import DEFAULT_MAX_NUM_SEQS
+from elasticllm.core.policy.capacity import Capacity, Room, Targets, find_capacity, when_idle
+from elasticllm.core.policy.costs import Costs
+from elasticllm.core.policy.demand import Counts, Demand
+from elasticllm.core.policy.observation import Observation, Replica
+from elasticllm.core.policy.record import Record, count_late
+from elasticllm.core.spec import Spec
+from elasticllm.core.stats import ModelInfo, Totals
+
+STEP_TOKENS = {"cpu": 512, "cuda": 8192}  # the workers' default max_num_batched_tokens
+REFRESH_S = 10.0
+HOLD_STARTS = 5  # a worker is kept for this many times as long as it takes to get another
+UNTRIED = 0.9  # the share of its calculated capacity that a width is trusted with before it has run
+OUT_OF_REACH = 1.5  # a target that even an idle group misses is taken as this many times its best
+LINGER_S = 10.0  # a burst's misses are counted some time after it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outlook:
+    costs: Costs = field(default_factory=Costs)
+    demand: Demand = field(default_factory=Demand)
+    record: Record = field(default_factory=Record)
+    load: float = 0.0  # as in Record, at its recent peak
+    refreshed_at: float = -inf
+    calculated: Mapping[int, Capacity] = field(default_factory=dict)  # of one group, by width
+    capacities: Mapping[int, Capacity] = field(default_factory=dict)  # corrected by the record
+
+    def after(
+        self,
+        readings: Sequence[tuple[Replica, Totals]],
+        seconds: float,
+        spec: Spec,
+        seen: Observation,
+        start_s: float,
+    ) -> "Outlook":
+        """`readings` pairs each group with its totals of `seconds` ago."""
+        rules, costs, counts, late = spec.autoscaling, self.costs, Counts(), 0.0
+        targets = _targets(spec)
+        for replica, old in readings:
+            new = replica.stats.totals
+            counts = counts.plus(old, new)
+            if replica.is_steady:  # a copy slows the steps
+                costs = costs.after(replica.width, old, replica.stats)
+                late += count_late(old.first_tokens, new.first_tokens, targets.first_token_s)
+                late += count_late(old.token_gaps, new.token_gaps, targets.gap_s)
+        groups = seen.up_to_date
+        demand = self.demand.after(
+            counts,
+            seconds,
+            max((group.stats.kv_blocks_longest for group in groups), default=0),
+            period_s=max(1.0, rules.narrow_after_s),
+            hold_s=max(1.0, rules.narrow_after_s, HOLD_STARTS * start_s),
+        )
+        load, record = self.load, self.record
+        if groups and all(group.width in self.calculated for group in groups):
+            if sum(group.stats.waiting for group in groups) <= len(groups):
+                load *= exp(-seconds / LINGER_S)
+            load = max(load, demand.rate / sum(self.calculated[g.width].rate for g in groups))
+            if rules.has_targets and (counts.started or late) and not seen.changing:
+                width = groups[0].width
+                if all(group.width == width for group in groups):
+                    record = record.after(width, load, counts.started, late)
+        return replace(self, costs=costs, demand=demand, record=record, load=load)
+
+    def refreshed(
+        self, spec: Spec, model: ModelInfo, widths: Sequence[int], now: float
+    ) -> "Outlook":
+        """Work out the capacities again, if they are old or of other widths."""
+        is_fresh = now - self.refreshed_at < min(REFRESH_S, 1 + self.demand.watched_s / 10)
+        if is_fresh and list(self.calculated) == list(widths):
+            return self
+        if not ((mix := self.demand.mix) and (measured := self.costs.measured())):
+            return self
+        seats = spec.engine.max_num_seqs or DEFAULT_MAX_NUM_SEQS[model.device]
+        step_tokens = spec.engine.max_num_batched_tokens or STEP_TOKENS[model.device]
+        groups = {
+            width: (
+                self.costs.infer(width, measured, model.num_shards),
+                Room(model.kv_blocks_by_width[width - 1] * model.block_size, seats, step_tokens),
+            )
+            for width in widths
+        }
+        idle = zip(*(when_idle(*group, mix) for group in groups.values()), strict=True)
+        targets = Targets(
+            *(
+                target if min(times) < target else OUT_OF_REACH * min(times)
+                for target, times in zip(_targets(spec), idle, strict=True)
+            )
+        )
+        calculated = {width: find_capacity(*group, mix, targets) for width, group in groups.items()}
+        record = self.record.faded(now - self.refreshed_at)
+        corrections = record.corrections(widths)
+        capacities = {
+            width: Capacity(rate * corrections[width] * (1 if width in measured else UNTRIED), lack)
+            for width, (rate, lack) in calculated.items()
+        }
+        return replace(
+            self, record=record, refreshed_at=now, calculated=calculated, capacities=capacities
+        )
+
+
+def _targets(spec: Spec) -> Targets:
+    return Targets(spec.autoscaling.target_ttft_s or inf, spec.autoscaling.target_tpot_s or inf)

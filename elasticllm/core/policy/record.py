@@ -1,0 +1,58 @@
+"""At which loads the targets were really met, which corrects the capacities that are calculated.
+
+A load is the rate of requests over the calculated capacity, so a perfect model fails just above 1.
+"""
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from math import exp, log
+
+from elasticllm.core.meter import BUCKET_ENDS_S
+from elasticllm.core.policy.capacity import MISSES
+
+RATIO = 1.04  # from one bin of load to the next
+BINS = 28  # on each side of 1, so a capacity is corrected by a factor of 3 at most
+DOUBT = 0.15  # the misses, or their lack, that it takes to move the correction by one bin
+MEMORY_S = 3600.0
+
+
+def count_late(old: Sequence[int], new: Sequence[int], target_s: float) -> float:
+    """Of the requests between two readings. The bucket with the target in it counts in part."""
+    index = bisect_right(BUCKET_ENDS_S, target_s)
+    if index == len(BUCKET_ENDS_S):
+        return 0.0
+    low, high = BUCKET_ENDS_S[index - 1], BUCKET_ENDS_S[index]
+    within = sum(new[index : index + 1]) - sum(old[index : index + 1])
+    return sum(new[index:]) - sum(old[index:]) - within * (target_s - low) / (high - low)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    # By width, and for each bin: the misses that its requests were allowed, less those they had.
+    credits: Mapping[int, tuple[float, ...]] = field(default_factory=dict)
+
+    def after(self, width: int, load: float, requests: float, late: float) -> "Record":
+        credits = list(self.credits.get(width, [0.0] * (2 * BINS + 1)))
+        index = BINS + round(log(max(load, 1e-9), RATIO))
+        credits[min(max(index, 0), 2 * BINS)] += MISSES * requests - late
+        return Record(credits={**self.credits, width: tuple(credits)})
+
+    def faded(self, seconds: float) -> "Record":
+        kept = exp(-seconds / MEMORY_S)
+        return Record(credits={w: tuple([kept * c for c in cs]) for w, cs in self.credits.items()})
+
+    def corrections(self, widths: Sequence[int]) -> dict[int, float]:
+        """The highest load at which the targets hold. Other widths tell a little about each."""
+        if not self.credits:
+            return dict.fromkeys(widths, 1.0)
+        common = _best_cut([sum(each) for each in zip(*self.credits.values(), strict=True)], BINS)
+        cuts = {w: _best_cut(self.credits[w], common) for w in widths if w in self.credits}
+        return {width: RATIO ** (cuts.get(width, common) - BINS) for width in widths}
+
+
+def _best_cut(credits: Sequence[float], expected: int) -> int:
+    """The last bin of the run that has the most credit in all."""
+    scores = [total - DOUBT * abs(i - expected) for i, total in enumerate(accumulate(credits))]
+    return scores.index(max(scores))

@@ -1,0 +1,86 @@
+"""The cost policy with no targets: the thresholds say when to act, and the measured costs how."""
+
+from dataclasses import dataclass
+
+from elasticllm.core.policy.observation import Replica
+from elasticllm.core.policy.thresholds import Thresholds
+from elasticllm.core.stats import GroupStats
+
+CLEARLY = 1.15  # times the capacity for each worker
+
+
+@dataclass(frozen=True)
+class Remedies(Thresholds):
+    groups: int  # now
+    free: int  # workers that the budget has left
+
+    def regroup(self, replicas: list[Replica]) -> tuple[list[int], str] | None:
+        """Another shape of the same workers, for a lasting queue that more workers cannot end."""
+        seconds = self.spec.autoscaling.widen_after_s
+        limits = self.limits
+        is_within = all(limits.floor <= replica.width <= limits.ceiling for replica in replicas)
+        if not (
+            is_within and 0 <= self.free < limits.floor and self.groups <= self.spec.max_replicas
+        ):
+            return None
+        for replica in replicas:
+            window = self.history.throughout(replica, seconds)
+            if window and all(stats.waiting for stats in window):
+                others = [other for other in replicas if other is not replica]
+                if all(map(self._is_short, window)):
+                    change = self._merge(replica, others)
+                else:
+                    change = self._split(replica, others, window)
+                if change:
+                    return change
+        return None
+
+    def _merge(self, replica: Replica, others: list[Replica]) -> tuple[list[int], str] | None:
+        partners = [other for other in others if other.width == replica.width]
+        width = 2 * replica.width
+        if not partners or self.groups <= self.spec.min_replicas or width > self.limits.ceiling:
+            return None
+        if not self._is_better(width, replica.width):
+            return None
+        return [width, *(other.width for other in others if other is not partners[0])], (
+            f"requests wait for cache room, and width {width} has {replica.blocks(width)} KV "
+            f"blocks where two groups have {2 * replica.stats.kv_blocks_total}"
+        )
+
+    def _split(
+        self, replica: Replica, others: list[Replica], window: list[GroupStats]
+    ) -> tuple[list[int], str] | None:
+        running = max(stats.kv_blocks_used for stats in window)
+        longest = max(stats.kv_blocks_longest for stats in window)
+        for width in self.limits.steps(replica.model):
+            count, blocks = replica.width // width, replica.blocks(width)
+            if (
+                replica.width == count * width
+                and 1 < count <= self.spec.max_replicas - len(others)
+                and running <= self.spec.autoscaling.narrow_below * blocks
+                and longest <= blocks
+                and not self._is_better(replica.width, width)
+            ):
+                return [*[width] * count, *(other.width for other in others)], (
+                    f"{replica.stats.waiting} requests wait for compute and not for cache room, "
+                    f"of which width {width} has {blocks} KV blocks"
+                )
+        return None
+
+    def _wider(self, replica: Replica, stats: GroupStats) -> int:
+        """Over a slow link, only as far as the longest request needs while a replica can be had."""
+        width = super()._wider(replica, stats)
+        may_add = self.groups < self.spec.max_replicas and self.free >= self.limits.floor
+        if not (may_add and self.history.outlook.costs.links):
+            return width
+        if not self._is_better(self.limits.floor, width):
+            return width
+        steps = [replica.width, *(w for w in self.limits.steps(replica.model) if w > replica.width)]
+        return next((w for w in steps if replica.blocks(w) >= stats.kv_blocks_longest), width)
+
+    def _is_better(self, width: int, other: int) -> bool:
+        """Whether a worker clearly does more in a group of this width. Not if that is unknown."""
+        capacities = self.history.outlook.capacities
+        if width not in capacities or other not in capacities:
+            return False
+        return capacities[width].rate / width > CLEARLY * capacities[other].rate / other

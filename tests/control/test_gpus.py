@@ -8,10 +8,13 @@ import pytest
 from elasticllm.control import gpus
 from elasticllm.control.local import LocalDeployment, default_max_width
 from elasticllm.control.processes import ProcessFleet
-from elasticllm.core.errors import InvalidArgumentError
+from elasticllm.core.errors import DoesNotFitError, InvalidArgumentError
 from elasticllm.core.options import EngineOptions
+from elasticllm.core.policy.limits import check_width
+from elasticllm.core.policy.observation import Observation
 from elasticllm.core.spec import Spec
 from tests.control.support import children
+from tests.policy.world import World
 
 AUTO = EngineOptions(model="model")
 
@@ -47,7 +50,6 @@ def test_the_default_width(two_gpus):
     ("fields", "devices", "words"),
     [
         ({"min_width": 3, "max_width": 3}, None, "takes 3 GPUs, but there are 2.*worker_memory"),
-        ({"max_width": 2}, [0], "largest tensor-parallel width of 2"),
         ({"spares": 2}, None, "takes 3 GPUs"),
         ({}, [2], "from 0 to 1"),
         ({}, [1, 1], "each GPU once"),
@@ -59,6 +61,14 @@ def test_the_default_width(two_gpus):
 def test_more_than_the_gpus_can_give_is_refused_at_once(two_gpus, fields, devices, words):
     with pytest.raises(InvalidArgumentError, match=words):
         LocalDeployment(Spec(**{"engine": AUTO} | fields), devices)
+
+
+def test_a_largest_width_above_the_gpus_is_only_a_bound(two_gpus, caplog):
+    spec = LocalDeployment(Spec(engine=AUTO, max_width=8))._controller._spec
+    assert "set to 8, but with 2 GPUs it is 2" in caplog.text
+    model = World().run(15).history.model
+    with pytest.raises(DoesNotFitError, match="only 2: that is the number of GPUs"):
+        check_width(3, spec, model, Observation(now=0))
 
 
 def test_cuda_without_a_gpu_is_refused(monkeypatch):

@@ -498,11 +498,8 @@ class AppendShardsHeader(_message.Message):
     SHARDS_FIELD_NUMBER: _builtins.int
     EXPECT_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
-    KV_SLOTS_FIELD_NUMBER: _builtins.int
     source: _builtins.str
     """If set, the worker pulls the chunks from this worker's address, and the caller sends none."""
-    kv_slots: _builtins.bytes
-    """As in ExportShardsRequest. Only within a reshape, for shards appended in that reshape."""
     @_builtins.property
     def shards(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -513,19 +510,13 @@ class AppendShardsHeader(_message.Message):
         shards: _abc.Iterable[_builtins.int] | None = ...,
         expect: Global___Expect | None = ...,
         source: _builtins.str | None = ...,
-        kv_slots: _builtins.bytes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_kv_slots", b"_kv_slots", "_source", b"_source", "expect", b"expect", "kv_slots", b"kv_slots", "source", b"source"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_source", b"_source", "expect", b"expect", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_kv_slots", b"_kv_slots", "_source", b"_source", "expect", b"expect", "kv_slots", b"kv_slots", "shards", b"shards", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_source", b"_source", "expect", b"expect", "shards", b"shards", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__kv_slots: _TypeAlias = _typing.Literal["kv_slots"]  # noqa: Y015
-    _WhichOneofArgType__kv_slots: _TypeAlias = _typing.Literal["_kv_slots", b"_kv_slots"]  # noqa: Y015
     _WhichOneofReturnType__source: _TypeAlias = _typing.Literal["source"]  # noqa: Y015
     _WhichOneofArgType__source: _TypeAlias = _typing.Literal["_source", b"_source"]  # noqa: Y015
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_slots) -> _WhichOneofReturnType__kv_slots | None: ...
-    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__source) -> _WhichOneofReturnType__source | None: ...
 
 Global___AppendShardsHeader: _TypeAlias = AppendShardsHeader  # noqa: Y015

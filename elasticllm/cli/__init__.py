@@ -9,7 +9,7 @@ from elasticllm.core.errors import ElasticLLMError
 from elasticllm.version import __version__
 
 COMMANDS = (
-    *("serve", "generate", "status", "reshape", "replay", "report"),
+    *("serve", "generate", "status", "reshape", "replay", "simulate", "report"),
     *("worker", "gateway", "operator"),
 )
 

@@ -29,20 +29,33 @@ class TooLong(StrEnum):
     CLIP = "clip"
 
 
+Trace = Annotated[Path, typer.Argument(help="An Azure, BurstGPT or Mooncake trace.")]
+Limit = Annotated[int | None, typer.Option(metavar="ROWS", help="Read only the file's first rows.")]
+Speed = Annotated[float, typer.Option(metavar="X", help="2 is twice as fast.")]
+LengthScale = Annotated[
+    float, typer.Option(metavar="F", help="Multiply input and output lengths by this.")
+]
+TooLongFlag = Annotated[
+    TooLong, typer.Option(help="What to do with rows beyond the model's context.")
+]
+
+
+def read_workload(trace: Path, limit: int | None, speed: float, length_scale: float) -> Workload:
+    if limit is not None:
+        check_int("--limit", limit, 1)
+    check_number("--speed", speed, 1e-6)
+    check_number("--length-scale", length_scale, 0, 1e6, above=True)
+    return scale_trace(read_trace(trace, limit=limit), speed=speed, length_scale=length_scale)
+
+
 def replay(
-    trace: Annotated[Path, typer.Argument(help="An Azure, BurstGPT or Mooncake trace.")],
+    trace: Trace,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
-    limit: Annotated[
-        int | None, typer.Option(metavar="ROWS", help="Read only the file's first rows.")
-    ] = None,
-    speed: Annotated[float, typer.Option(metavar="X", help="2 is twice as fast.")] = 1,
-    length_scale: Annotated[
-        float, typer.Option(metavar="F", help="Multiply input and output lengths by this.")
-    ] = 1,
-    too_long: Annotated[
-        TooLong, typer.Option(help="What to do with rows beyond the model's context.")
-    ] = TooLong.SKIP,
+    limit: Limit = None,
+    speed: Speed = 1,
+    length_scale: LengthScale = 1,
+    too_long: TooLongFlag = TooLong.SKIP,
     settle: Annotated[
         float,
         typer.Option(
@@ -65,16 +78,12 @@ def replay(
     ] = False,
 ) -> None:
     """Send a trace's requests at their own times and lengths, and record what the server does."""
-    if limit is not None:
-        check_int("--limit", limit, 1)
-    check_number("--speed", speed, 1e-6)
-    check_number("--length-scale", length_scale, 0, 1e6, above=True)
     check_number("--settle", settle, 0)
     check_number("--timeout", timeout, 0, above=True)
     out = out or Path(time.strftime("replay-%Y%m%d-%H%M%S.json"))
     if not dry_run:
         check_writable(out, inputs=[trace])
-    workload = scale_trace(read_trace(trace, limit=limit), speed=speed, length_scale=length_scale)
+    workload = read_workload(trace, limit, speed, length_scale)
     if workload.skipped_empty:
         print(f"Rows left out for a length of 0: {workload.skipped_empty:,}", file=sys.stderr)
     if dry_run:

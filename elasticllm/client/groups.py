@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from elasticllm.core.layout import Layout
 from elasticllm.core.stats import GroupStats, ModelInfo
@@ -17,30 +18,38 @@ class Group:
     sent_requests: int = 0
     sent_tokens: int = 0
 
-    @property
+    @cached_property
     def tokens_now(self) -> int:
         return self.stats.kv_blocks_total * self.model.block_size
 
-    @property
+    @cached_property
     def tokens_ever(self) -> int:
         return min(self.model.cache_tokens(self.stats), self.model.max_model_len)
 
-    @property
-    def free_tokens(self) -> int:
+    @cached_property
+    def tokens_free(self) -> int:
+        """As of `stats`."""
         wanted = max(self.stats.kv_blocks_wanted, self.stats.kv_blocks_used)
-        return self.tokens_now - wanted * self.model.block_size - self.sent_tokens
+        return self.tokens_now - wanted * self.model.block_size
+
+    def count_sent(self, tokens: int) -> None:
+        self.sent_requests += 1
+        self.sent_tokens += tokens
 
 
 def choose_group(groups: Iterable[Group], tokens: int) -> Group | None:
     """For a request of `tokens`: the least busy group with room, or else the least overfull."""
-
-    def cost(group: Group) -> tuple[bool, bool, bool, int, int]:
-        return (
-            bool(group.stats.missing_shards),  # it refuses, and says why
-            tokens > group.tokens_now,  # it would have to widen first
-            group.leaving,
-            max(0, tokens - group.free_tokens),
-            group.stats.running + group.stats.waiting + group.sent_requests,
-        )
-
-    return min((group for group in groups if tokens <= group.tokens_ever), key=cost, default=None)
+    best, least = None, None
+    for group in groups:
+        if tokens <= group.tokens_ever:
+            stats, lacking = group.stats, tokens + group.sent_tokens - group.tokens_free
+            cost = (
+                stats.missing_shards != (),  # it refuses, and says why
+                tokens > group.tokens_now,  # it would have to widen first
+                group.leaving,
+                lacking if lacking > 0 else 0,
+                stats.running + stats.waiting + group.sent_requests,
+            )
+            if least is None or cost < least:
+                best, least = group, cost
+    return best

@@ -72,6 +72,11 @@ class Results(_Record):
     missed_samples: NonNegativeInt = 0
     max_send_delay_s: float = 0
 
+    # Only `simulate` fills these.
+    gpu_hours: float | None = None
+    within_targets: Annotated[float, Field(ge=0, le=1)] | None = None
+    assumed: list[str] = []
+
     timestamps: list[float]
     tp_level_records: list[NonNegativeInt]
     cache_usage_records: list[Annotated[float, Field(ge=0, le=1)]]
@@ -139,14 +144,14 @@ def read_results(path: Path) -> Results:
     try:
         return Results.model_validate(data)
     except ValidationError as error:
-        raise InvalidArgumentError(f"{path}: {_describe(error)}") from None
+        raise InvalidArgumentError(f"{path}: {describe_invalid(error)}") from None
 
 
-def _describe(error: ValidationError) -> str:
+def describe_invalid(error: ValidationError) -> str:
     problems = error.errors()
     places = [".".join(map(str, problem["loc"])) for problem in problems]
     if missing := [at for at, p in zip(places, problems, strict=True) if p["type"] == "missing"]:
         return f"these keys are missing: {', '.join(missing[:10])}"
     if not places[0]:
-        return str(problems[0]["ctx"]["error"])
+        return str(problems[0].get("ctx", {}).get("error", "it must hold one JSON object"))
     return f"{places[0]} is {problems[0]['input']!r:.60}. {problems[0]['msg']}"

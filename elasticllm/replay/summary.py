@@ -14,6 +14,10 @@ def summarize(results: Results) -> dict[str, str]:
     """Figures that the file has no data for are left out."""
     start, end = results.span
     figures = {"Requests": outcomes(results), "Duration": f"{end - start:.1f} s"}
+    if results.gpu_hours is not None:
+        figures["GPU-hours"] = f"{results.gpu_hours:,.3f}"
+    if results.within_targets is not None:
+        figures["Within the targets"] = format_share(results.within_targets)
     if results.output_lengths:
         figures["Tokens"] = (
             f"{sum(results.input_lengths):,} in, {sum(results.output_lengths):,} out"
@@ -31,7 +35,7 @@ def summarize(results: Results) -> dict[str, str]:
     if results.timestamps:
         figures["Width"] = _course(results.tp_level_records)
         figures["Peak cache usage"] = f"{max(results.cache_usage_records):.0%}"
-    if results.worker_records:
+    if results.worker_records and results.gpu_hours is None:
         used = np.dot(results.worker_records[:-1], np.diff(results.timestamps))
         figures["Worker time"] = (
             f"{used:,.0f} s, with at most {max(results.worker_records)} at once"
@@ -60,6 +64,11 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
 
 
+def format_share(share: float) -> str:
+    """Rounded down, so that a near miss does not read as its target."""
+    return f"{int(share * 1000 + 1e-6) / 10:.1f}%"
+
+
 def outcomes(results: Results) -> str:
     parts = [f"{len(results.arrival_times):,} finished"]
     if results.failed is not None:
@@ -85,6 +94,8 @@ def _course(widths: list[int]) -> str:
 
 def _caveats(results: Results) -> list[str]:
     caveats = []
+    if results.assumed:
+        caveats.append(f"simulated, with assumed values for {', '.join(results.assumed)}")
     if results.interrupted:
         caveats.append("the run was interrupted")
     if results.max_send_delay_s > _LATE_S:

@@ -1,0 +1,225 @@
+"""`elasticllm simulate`: what elastic, static and replica-only serving would make of a trace."""
+
+from collections.abc import Iterable
+from itertools import groupby
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from elasticllm.cli.replay import (
+    LengthScale,
+    Limit,
+    Speed,
+    TooLong,
+    TooLongFlag,
+    Trace,
+    read_workload,
+)
+from elasticllm.control.observer import INTERVAL_S
+from elasticllm.core.checks import check_choice, check_int, check_number, refuse
+from elasticllm.core.errors import InvalidArgumentError
+from elasticllm.core.options import EngineOptions
+from elasticllm.core.spec import POLICIES, TARGET_RANGE_S
+from elasticllm.replay.output import check_writable
+from elasticllm.replay.results import Settings, write_results
+from elasticllm.replay.workload import Workload
+from elasticllm.simulate.architecture import read_architecture
+from elasticllm.simulate.compare import Comparison, best
+from elasticllm.simulate.demand import Demand, Targets
+from elasticllm.simulate.fleet import Shape
+from elasticllm.simulate.hardware import Gpu, Link, read_profile
+from elasticllm.simulate.outcome import Figures, figures_of, format_shape, results_of
+from elasticllm.simulate.run import Run, Simulation
+from elasticllm.simulate.setup import Setup
+from elasticllm.simulate.table import print_inputs, print_runs, verdict
+
+MOST_GPUS = 32  # the number of shapes grows exponentially
+MOST_DAYS = 366
+FILES = ("static.json", "replicas-only.json", "elastic.json")
+
+_ENGINE = typer.Option(help="As for serve.", rich_help_panel="Engine")
+
+
+def simulate(
+    trace: Trace,
+    model: Annotated[str, typer.Option(help="A hub name, a folder or a config.json.")],
+    gpu: Annotated[str, typer.Option(help="h100, 24gb or a profile's file.")] = "h100",
+    link: Annotated[str, typer.Option(help="fast, slow or a profile's file.")] = "fast",
+    worker_start: Annotated[
+        float, typer.Option(metavar="SECONDS", help="From asking for a worker until it runs.")
+    ] = 60,
+    max_gpus: Annotated[int, typer.Option(help="The most GPUs of any run.")] = 8,
+    max_tp: Annotated[int, typer.Option(help="The widest group.")] = 8,
+    target_ttft: Annotated[
+        float, typer.Option(metavar="SECONDS", help="To the first token.")
+    ] = Targets.ttft_s,
+    target_tpot: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Between a request's tokens, on average.")
+    ] = Targets.tpot_s,
+    target_share: Annotated[
+        float, typer.Option(help="The share of requests that must be within both targets.")
+    ] = Targets.share,
+    policy: Annotated[str, typer.Option(help=f"One of {', '.join(POLICIES)}.")] = "cost",
+    start: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SHAPE",
+            help="Where the autoscaled runs begin, such as 2,1,1.",
+            show_default="the best static shape",
+        ),
+    ] = None,
+    every_shape: Annotated[
+        bool,
+        typer.Option("--every-shape", help="Also those dearer than one that meets the targets."),
+    ] = False,
+    decide_every: Annotated[
+        float,
+        typer.Option(metavar="SECONDS", help="More is quicker to simulate, and reacts later."),
+    ] = INTERVAL_S,
+    step_by_step: Annotated[
+        bool,
+        typer.Option("--step-by-step", help="Every step through the worker's scheduler: slow."),
+    ] = False,
+    limit: Limit = None,
+    speed: Speed = 1,
+    length_scale: LengthScale = 1,
+    too_long: TooLongFlag = TooLong.SKIP,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Write results files for `report` here.")
+    ] = None,
+    max_model_len: Annotated[int | None, _ENGINE] = None,
+    num_shards: Annotated[int | None, _ENGINE] = None,
+    worker_memory: Annotated[str | None, _ENGINE] = None,
+    gpu_memory_utilization: Annotated[float, _ENGINE] = EngineOptions.gpu_memory_utilization,
+    max_num_seqs: Annotated[int | None, _ENGINE] = None,
+    max_num_batched_tokens: Annotated[int | None, _ENGINE] = None,
+) -> None:
+    """Compare elastic with static shapes and replica-only autoscaling on a trace, with no GPU."""
+    check_number("--worker-start", worker_start, 0, 3600)
+    check_int("--max-gpus", max_gpus, 1, MOST_GPUS)
+    check_int("--max-tp", max_tp, 1)
+    check_number("--target-ttft", target_ttft, *TARGET_RANGE_S)
+    check_number("--target-tpot", target_tpot, *TARGET_RANGE_S)
+    check_number("--target-share", target_share, 0, 1, above=True)
+    check_choice("--policy", policy, POLICIES)
+    check_number("--decide-every", decide_every, 0.05, 60)
+    check_int("--max-num-batched-tokens", max_num_batched_tokens or 1, 1, 1 << 20)
+    options = EngineOptions(
+        model=model,
+        max_model_len=max_model_len,
+        num_shards=num_shards,
+        worker_memory=worker_memory,
+        gpu_memory_utilization=gpu_memory_utilization,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+    )
+    setup = Setup(
+        gpu=read_profile(Gpu, gpu),
+        link=read_profile(Link, link),
+        model=read_architecture(model),
+        options=options,
+        worker_start_s=worker_start,
+    )
+    workload = read_workload(trace, limit, speed, length_scale).fit(
+        setup.info.max_model_len, clip=too_long is TooLong.CLIP
+    )
+    if (days := workload.rows[-1].arrival_s / 86400) > MOST_DAYS:
+        raise InvalidArgumentError(
+            f"the trace spans {days:,.0f} days: check its times, or use --limit or --speed"
+        )
+    simulation = Simulation(
+        setup=setup,
+        demand=Demand.of(workload.rows),
+        targets=Targets(ttft_s=target_ttft, tpot_s=target_tpot, share=target_share),
+        decide_every_s=decide_every,
+        step_by_step=step_by_step,
+    )
+    comparison = Comparison(
+        simulation=simulation, max_gpus=max_gpus, max_width=max_tp, policy=policy
+    )
+    first = _parse_start(start, comparison)
+    if out:
+        _prepare_folder(out, trace)
+    print_inputs(comparison, _describe(workload))
+    chosen = _compare(comparison, first, every_shape=every_shape)
+    if out:
+        settings: Settings = {"trace": trace.name, "limit": limit, "speed": speed}
+        settings |= {"length_scale": length_scale, "too_long": too_long.value}
+        settings |= {"gpu": setup.gpu.name, "link": setup.link.name, "worker_start": worker_start}
+        settings |= {"target_ttft": target_ttft, "target_tpot": target_tpot}
+        left_out = {
+            key: getattr(workload, key) for key in ("skipped_empty", "skipped_too_long", "clipped")
+        }
+        for name, run in zip(FILES, chosen, strict=True):
+            results = results_of(run, setup, settings | {"run": _name(run)})
+            write_results(out / name, results.model_copy(update=left_out))
+        print(f"Wrote {', '.join(FILES)} to {out}")
+
+
+def _compare(comparison: Comparison, first: Shape, *, every_shape: bool) -> tuple[Run, Run, Run]:
+    """Print all runs, and return the best static one, the best replica-only one, and elastic."""
+    rows: dict[str, Figures] = {}
+    with Console(stderr=True).status("") as status:
+
+        def best_of(runs: Iterable[Run], *earlier: Run) -> Run:
+            for run in runs:
+                rows[_name(run)], earlier = figures_of(run), (best([*earlier, run]),)
+                status.update(f"{len(rows)} runs are done")
+            return earlier[0]
+
+        static: tuple[Run, ...] = ()
+        for _, shapes in groupby(comparison.shapes, sum):
+            if every_shape or not (static and static[0].meets_targets):
+                static = (best_of(map(comparison.simulation.run, shapes), *static),)
+        skipped = len(comparison.shapes) - len(rows)
+        replicas = best_of(comparison.replicas_only(first or static[0].shape))
+        elastic = best_of([comparison.elastic(first or static[0].shape)])
+    print_runs(rows)
+    if skipped:
+        print(f"{skipped} static shapes cost more than the best one. --every-shape runs them too.")
+    baselines = {_name(run): rows[_name(run)] for run in (static[0], replicas)}
+    print(verdict(rows[_name(elastic)], baselines))
+    return static[0], replicas, elastic
+
+
+def _name(run: Run) -> str:
+    shape = format_shape(run.shape)
+    if run.kind == "replicas":
+        return f"replicas of width {run.shape[0]}"
+    return f"static {shape}" if run.kind == "static" else f"elastic from {shape}"
+
+
+def _parse_start(text: str | None, comparison: Comparison) -> Shape:
+    widths = comparison.widths
+    if text is None:
+        return ()
+    known = {str(width): width for width in widths}
+    shape = sorted((known.get(part.strip(), 0) for part in text.split(",")), reverse=True)
+    if not all(shape) or sum(shape) > comparison.max_gpus:
+        listed = ", ".join(known)
+        refuse("--start", f"widths among {listed} that add up to at most --max-gpus", text)
+    return tuple(shape)
+
+
+def _prepare_folder(out: Path, trace: Path) -> None:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InvalidArgumentError(
+            f"cannot make the folder {out}: {error.strerror}. Choose another with --out"
+        ) from None
+    for name in FILES:
+        check_writable(out / name, inputs=[trace])
+
+
+def _describe(workload: Workload) -> str:
+    parts = [f"{len(workload.rows):,} in {workload.rows[-1].arrival_s:,.0f} s"]
+    for count, what in (
+        (workload.skipped_too_long, "more skipped as too long"),
+        (workload.skipped_empty, "more skipped as empty"),
+        (workload.clipped, "of them clipped to the context"),
+    ):
+        parts += [f"{count:,} {what}"] * bool(count)
+    return "; ".join(parts)

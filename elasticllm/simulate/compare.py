@@ -1,0 +1,93 @@
+"""The runs of a comparison: every static shape, replica-only autoscaling, and elastic."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from elasticllm.core.errors import DoesNotFitError
+from elasticllm.core.layout import useful_widths
+from elasticllm.core.spec import Autoscaling, Spec
+from elasticllm.simulate.fleet import Shape
+from elasticllm.simulate.run import Run, Simulation
+
+_CLOSEST = 5  # the shapes that are run to the end, if none meets the targets
+
+
+def shapes_of(gpus: int, widths: Sequence[int]) -> Iterator[Shape]:
+    """All that take so many GPUs, those of narrow groups first. `widths` ascend."""
+    if not gpus:
+        yield ()
+    for place, width in enumerate(widths):
+        if width <= gpus:
+            yield from ((width, *rest) for rest in shapes_of(gpus - width, widths[: place + 1]))
+
+
+def best(runs: Iterable[Run]) -> Run:
+    """The cheapest that meets the targets, or else the one that comes closest."""
+
+    def rank(run: Run) -> tuple[float, ...]:
+        if not run.meets_targets:
+            return 1, run.ledger.misses, run.gpu_hours
+        # Static shapes of as many GPUs differ in hours only by when their last request ends.
+        return 0, sum(run.shape) if run.kind == "static" else run.gpu_hours, run.ledger.misses
+
+    return min(runs, key=rank)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    simulation: Simulation
+    max_gpus: int = 8
+    max_width: int = 8
+    policy: str = "cost"
+
+    @property
+    def widths(self) -> list[int]:
+        """Those that lower the fullest worker's share, and at which the weights fit."""
+        setup, most = self.simulation.setup, min(self.max_gpus, self.max_width)
+        fitting = [width for width in useful_widths(setup.num_shards) if setup.blocks(width)]
+        if fitting[0] > most:
+            raise DoesNotFitError(
+                f"the weights of {setup.model.name} leave room for a KV cache only from width "
+                f"{fitting[0]} on: raise --max-gpus and --max-tp, or take a larger GPU"
+            )
+        return [width for width in fitting if width <= most]
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [s for gpus in range(1, self.max_gpus + 1) for s in shapes_of(gpus, self.widths)]
+
+    def best_static(self) -> Run:
+        """Without running the shapes that cost more, and each only until it has missed."""
+        simulation, runs = self.simulation, []
+        allowed = simulation.targets.misses_allowed(len(simulation.demand))
+        for _, shapes in groupby(self.shapes, sum):
+            runs = [simulation.run(shape, most_misses=allowed) for shape in shapes]
+            if any(run.meets_targets for run in runs):
+                return best(runs)
+        runs.sort(key=lambda run: -run.ledger.ended)  # those that held out longest
+        return best(simulation.run(run.shape) for run in runs[:_CLOSEST])
+
+    def elastic(self, start: Shape) -> Run:
+        return self.simulation.run(start, self.spec(1, self.widths[-1]), kind="elastic")
+
+    def replicas_only(self, start: Shape) -> Iterator[Run]:
+        """At the narrowest width and at each of `start`, from at least as many GPUs if allowed."""
+        for width in sorted({self.widths[0], *start}):
+            count = min(-(-sum(start) // width), self.max_gpus // width)
+            yield self.simulation.run((width,) * count, self.spec(width, width), kind="replicas")
+
+    def spec(self, min_width: int, max_width: int) -> Spec:
+        targets, has_targets = self.simulation.targets, self.policy == "cost"
+        return Spec(
+            engine=self.simulation.setup.options,
+            min_width=min_width,
+            max_width=max_width,
+            max_replicas=self.max_gpus // min_width,
+            max_workers=self.max_gpus,
+            autoscaling=Autoscaling(
+                policy=self.policy,
+                target_ttft_s=targets.ttft_s if has_targets else None,
+                target_tpot_s=targets.tpot_s if has_targets else None,
+            ),
+        )

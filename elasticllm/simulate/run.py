@@ -1,0 +1,143 @@
+"""One run: some demand on a fixed shape, or under a controller."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import inf
+from typing import Literal, NamedTuple
+
+from elasticllm.client.directory import HURRIED_POLL_S, POLL_S
+from elasticllm.control.observer import INTERVAL_S
+from elasticllm.core.errors import ElasticLLMError
+from elasticllm.core.policy.actions import Action
+from elasticllm.core.policy.reasons import as_error
+from elasticllm.core.spec import Spec
+from elasticllm.simulate.controller import Controller
+from elasticllm.simulate.counting import CountingBatcher
+from elasticllm.simulate.demand import Demand, Targets
+from elasticllm.simulate.fleet import Change, Fleet, Shape
+from elasticllm.simulate.ledger import Ledger
+from elasticllm.simulate.setup import Setup
+from elasticllm.simulate.stepping import SteppingBatcher
+
+MOST_SAMPLES = 4000
+_BRING_UP_S = 3600.0  # beside the workers' starts
+
+Kind = Literal["static", "replicas", "elastic"]
+
+
+class Sample(NamedTuple):
+    time: float
+    width: int
+    cache_usage: float
+    workers: int
+    running: int
+    waiting: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """Times count from the demand's 0."""
+
+    shape: Shape  # at the start
+    kind: Kind
+    demand: Demand
+    targets: Targets
+    ledger: Ledger
+    gpu_hours: float
+    samples: Sequence[Sample]
+    changes: Sequence[Change]
+    decisions: Sequence[tuple[float, Action]]
+
+    @property
+    def within_targets(self) -> float:
+        """Of a run that was given up, the most that the share could have become."""
+        return 1 - self.ledger.misses / len(self.demand)
+
+    @property
+    def meets_targets(self) -> bool:
+        return self.ledger.misses <= self.targets.misses_allowed(len(self.demand))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Simulation:
+    setup: Setup
+    demand: Demand
+    targets: Targets
+    decide_every_s: float = INTERVAL_S
+    step_by_step: bool = False  # through the real Scheduler, with the same results
+
+    def run(
+        self,
+        shape: Shape,
+        spec: Spec | None = None,
+        *,
+        kind: Kind = "static",
+        most_misses: float = inf,
+    ) -> Run:
+        """With a `spec`, the shape is only the first one. It gives up beyond `most_misses`."""
+        demand, ledger = self.demand, Ledger(len(self.demand), self.targets)
+        fleet = Fleet(self.setup, ledger, SteppingBatcher if self.step_by_step else CountingBatcher)
+        controller = self._bring_up(fleet, shape, spec)
+        start = poll_at = sample_at = fleet.now
+        fleet.worker_s = 0.0
+        fleet.traffic.begin(demand, start)
+        samples, sample_s = [], float(demand.arrivals[-1]) / MOST_SAMPLES
+        while ledger.ended < len(demand) and ledger.misses <= most_misses:
+            if fleet.now >= poll_at:
+                poll_at = fleet.now + POLL_S + HURRIED_POLL_S
+                fleet.traffic.poll(fleet.now)
+                if fleet.now >= sample_at:
+                    sample_at = fleet.now + sample_s
+                    samples.append(_sample(fleet, start))
+            if controller:
+                controller.act()
+            fleet.advance(min(poll_at, controller.due) if controller else poll_at)
+        samples.append(_sample(fleet, start))
+        # The clock went on to the next poll, and the bill ends with the last request.
+        late_s = fleet.now - max(ledger.last_end, start + float(demand.arrivals[-1]))
+        return Run(
+            shape=shape,
+            kind=kind,
+            demand=demand,
+            targets=self.targets,
+            ledger=ledger,
+            gpu_hours=(fleet.worker_s - max(0, late_s) * fleet.workers) / 3600,
+            samples=samples,
+            changes=[replace(c, time=c.time - start) for c in fleet.changes],
+            decisions=[(at - start, action) for at, action in controller.log] if controller else [],
+        )
+
+    def _bring_up(self, fleet: Fleet, shape: Shape, spec: Spec | None) -> Controller | None:
+        """A controller starts the first workers itself, and so learns how long that takes."""
+        if not spec:
+            fleet.set_up(shape)
+            return None
+        controller = Controller(spec, fleet, self.decide_every_s)
+        controller.pinned_shape = shape
+        deadline = _BRING_UP_S + (sum(shape) + 1) * self.setup.worker_start_s
+        while not (controller.is_at_rest and fleet.shape == shape):
+            fleet.advance(controller.due)
+            controller.act()
+            if controller.decision.degraded:
+                raise as_error(controller.decision.degraded)
+            if fleet.now > deadline:
+                raise ElasticLLMError(
+                    f"the shape {list(shape)} never formed: {controller.decision}"
+                )
+        controller.pinned_shape = ()
+        controller.log.clear()
+        fleet.changes.clear()
+        return controller
+
+
+def _sample(fleet: Fleet, start: float) -> Sample:
+    stats = [leader.batcher.stats() for leader in fleet.leaders.values()]
+    return Sample(
+        time=fleet.now - start,
+        width=max(fleet.shape, default=0),
+        cache_usage=sum(s.kv_blocks_used for s in stats)
+        / max(1, sum(s.kv_blocks_total for s in stats)),
+        workers=fleet.workers,
+        running=sum(s.running for s in stats),
+        waiting=sum(s.waiting for s in stats),
+    )

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import prod
 
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64
 
 from elasticllm.core.errors import AlreadyExistsError, DataLossError, InvalidArgumentError
 from elasticllm_proto.v1.worker_pb2 import TensorChunk
@@ -27,22 +27,29 @@ class TensorInfo:
     def size(self) -> int:
         return prod(self.shape) * ITEM_BYTES[self.dtype]
 
-    def chunk(self, offset: int, data: bytes, model_id: str = "") -> TensorChunk:
+    def header(self, offset: int, checksum: int, model_id: str) -> TensorChunk:
+        """A chunk but for its data."""
         return TensorChunk(
             name=self.name,
             dtype=self.dtype,
             shape=self.shape,
             offset=offset,
-            data=data,
-            checksum=xxh3_64_intdigest(data),
+            checksum=checksum,
             model_id=model_id,
         )
+
+
+def checksum(data: bytes | memoryview) -> int:
+    return xxh3_64(data).intdigest()  # this form releases the GIL in every version
 
 
 def split(info: TensorInfo, data: memoryview, model_id: str = "") -> Iterator[TensorChunk]:
     """Cut a tensor, given as a flat view of its bytes, into chunks."""
     for offset in range(0, len(data), CHUNK_BYTES):
-        yield info.chunk(offset, bytes(data[offset : offset + CHUNK_BYTES]), model_id)
+        part = data[offset : offset + CHUNK_BYTES]
+        chunk = info.header(offset, checksum(part), model_id)
+        chunk.data = bytes(part)
+        yield chunk
 
 
 class Arrivals:
@@ -55,9 +62,9 @@ class Arrivals:
     def expect(self, info: TensorInfo) -> None:
         self._expected.setdefault(info.name, info)
 
-    def accept(self, chunk: TensorChunk) -> bytes:
-        """Return the chunk's data."""
-        name, data = chunk.name, chunk.data
+    def accept(self, chunk: TensorChunk, data: bytes | memoryview) -> None:
+        """`data` is the chunk's, of which every reading from the message is a copy."""
+        name = chunk.name
         info = self._expected.get(name)
         if info is None:
             raise InvalidArgumentError(f"tensor {name!r:.100} is no part of the named shards")
@@ -76,10 +83,9 @@ class Arrivals:
             raise AlreadyExistsError(f"{name} was sent twice, from byte {chunk.offset}")
         if chunk.offset > received:
             raise DataLossError(f"{name} lacks bytes {received} to {chunk.offset}: send it again")
-        if xxh3_64_intdigest(data) != chunk.checksum:
+        if checksum(data) != chunk.checksum:
             raise DataLossError(f"{name} has a wrong checksum at byte {received}: send it again")
         self._received[name] = received + len(data)
-        return data
 
     def finish(self) -> int:
         """Return the bytes received, once nothing is missing."""
@@ -99,6 +105,7 @@ def join(chunks: Iterable[TensorChunk]) -> dict[TensorInfo, bytearray]:
     for chunk in chunks:
         info = TensorInfo.of(chunk)
         arrivals.expect(info)
-        tensors.setdefault(info, bytearray()).extend(arrivals.accept(chunk))
+        arrivals.accept(chunk, data := chunk.data)
+        tensors.setdefault(info, bytearray()).extend(data)
     arrivals.finish()
     return tensors

@@ -106,7 +106,7 @@ def _corrupt_chunks(corrupt_next):
         for chunk in export(*arguments):
             if corrupt_next.value:
                 corrupt_next.value = False
-                chunk.data = bytes(byte ^ 0x40 for byte in chunk.data[:64]) + chunk.data[64:]
+                chunk = chunk[:8] + bytes(byte ^ 0x40 for byte in chunk[8:64]) + chunk[64:]
             yield chunk
 
     shards.export_chunks = export_corrupted

@@ -26,7 +26,7 @@ def test_any_shape_becomes_any_other_and_no_kv_is_recomputed(bench, tiny_llama):
 
 def test_merge_and_split_at_95_percent(bench, tiny_llama):
     bench.start(tiny_llama, worker_memory="6MiB")
-    scenarios.merge_and_split_full_caches(bench, tiny_llama)
+    scenarios.merge_and_split_full_caches(bench, tiny_llama, 200)
 
 
 def test_a_merge_moves_no_weights_and_its_group_reshapes_as_any(bench, tiny_llama):

@@ -84,7 +84,6 @@ def test_bad_appends_get_their_status_and_change_nothing(bench, tiny_llama):
         (errors.InvalidArgumentError, "not float16", [2], changed(good, 3, dtype="float16"), {}),
         (errors.InvalidArgumentError, "at most", [2], changed(good, 3, offset=2**40), {}),
         (errors.InvalidArgumentError, "differs", [2], other_common, {}),
-        (errors.InvalidArgumentError, "only by a reshape", [1], [], {"kv_slots": bytes(4)}),
         (errors.FailedPreconditionError, "not x", [2], changed(good, 3, model_id="x"), {}),
         (errors.FailedPreconditionError, "not x", [2], good, {"expect": {"model_id": "x"}}),
         (errors.ConflictError, "not 0", [2], good, {"expect": {"epoch": 0}}),

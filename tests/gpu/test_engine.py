@@ -49,6 +49,20 @@ def test_widths_1_2_4_1_and_a_new_leader_in_mid_generation(bench, tiny_llama):
     assert bench.group().preemptions == 0
 
 
+def test_merges_and_splits_in_mid_generation(bench, tiny_llama):
+    bench.start(tiny_llama, **SMALL)
+    shapes = [[1, 1], [2], [2, 1], [1]]
+    reports = scenarios.regroup_while_generating(bench, tiny_llama, shapes, lengths=(1200, 1500))
+    assert not any(report.requests_recomputed for report in reports)
+
+
+def test_merge_and_split_at_95_percent(bench, tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 8192, "max_position_embeddings": 4096}
+    model = save_tiny_llama(tmp_path, **sizes)  # large enough for shards to have pages apart
+    bench.start(model, device="cuda", worker_memory="300MiB")
+    scenarios.merge_and_split_full_caches(bench, model, 300)
+
+
 def test_requests_resume_after_a_killed_nccl_rank(bench, tiny_llama):
     bench.start(tiny_llama, 2, **SMALL)
     scenarios.lose_a_worker(bench, tiny_llama, 1)

@@ -10,19 +10,21 @@ TIE = 1e-3
 
 
 @functools.cache
-def reference_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+def reference_model(folder, device="cpu"):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval().to(device)
 
 
-def reference_logits(folder, tokens):
+def reference_logits(folder, tokens, device="cpu"):
     with torch.no_grad():
-        return reference_model(str(folder))(torch.tensor([tokens])).logits[0]
+        return (
+            reference_model(str(folder), device)(torch.tensor([tokens]).to(device)).logits[0].cpu()
+        )
 
 
-def assert_greedy(folder, prompts, outputs):
+def assert_greedy(folder, prompts, outputs, device="cpu"):
     """Each token must be the reference's choice after the tokens before it, or tie with that."""
     for number, (prompt, output) in enumerate(zip(prompts, outputs, strict=True)):
-        logits = reference_logits(folder, prompt + output)[len(prompt) - 1 : -1]
+        logits = reference_logits(folder, prompt + output, device)[len(prompt) - 1 : -1]
         behind = logits.max(1).values - logits[range(len(output)), output]
         wrong = (behind > TIE).nonzero().flatten().tolist()
         assert output

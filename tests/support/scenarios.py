@@ -1,5 +1,6 @@
 """Engine checks that run on the CPU and on a GPU alike."""
 
+import math
 import random
 from itertools import islice
 
@@ -65,35 +66,39 @@ def regroup_while_generating(bench, model, shapes, *, lengths=(200, 300)):
     return reports
 
 
-def assert_all_greedy(model, batches):
+def assert_all_greedy(model, batches, device="cpu"):
     outputs = [output for batch in batches for output in batch.result()]
     assert {output.finished.reason for output in outputs} == {"length"}
     prompts = [output.request.prompt_token_ids for output in outputs]
-    assert_greedy(model, prompts, [output.tokens for output in outputs])
+    assert_greedy(model, prompts, [output.tokens for output in outputs], device)
 
 
-def fill_cache(bench, layout, seed, *, count=12):
+def fill_cache(bench, layout, seed, tokens, *, count=12):
     """Requests that hold 95% of a group's cache or more, and go on to want more than it has."""
-    leader = bench.leader_of(layout)
-    blocks = leader.stats().group.kv_blocks_total
-    lengths = [16 * len(run) - 15 for run in split_evenly(blocks - count, count)]
+    blocks = bench.leader_of(layout).stats().group.kv_blocks_total
+    lengths = [16 * len(run) - 15 for run in split_evenly(math.ceil(0.95 * blocks), count)]
     prompts = [random_prompts(100 * seed + n, 1, size, size)[0] for n, size in enumerate(lengths)]
-    batch = bench.begin(prompts, greedy(300), layout)
-    wait_until(lambda: leader.stats().group.cache_usage >= 0.95)
-    return batch
+    return bench.begin(prompts, greedy(tokens), layout)
 
 
-def merge_and_split_full_caches(bench, model):
+def wait_until_full(bench, layouts):
+    leaders = [bench.leader_of(layout) for layout in layouts]
+    wait_until(lambda: all(leader.stats().group.cache_usage >= 0.95 for leader in leaders))
+
+
+def merge_and_split_full_caches(bench, model, tokens):
     first, second = bench.workers[:2]
     layouts = [bench.layout, bench.form([second], "other")]
-    batches = [fill_cache(bench, layout, seed) for seed, layout in enumerate(layouts)]
+    batches = [fill_cache(bench, layout, seed, tokens) for seed, layout in enumerate(layouts)]
+    wait_until_full(bench, layouts)
     layouts, merge = bench.regroup(layouts, [[first, second]])
     assert_settled(bench, layouts)
-    assert_all_greedy(model, batches)
-    batch = fill_cache(bench, layouts[0], 2, count=24)
+    assert_all_greedy(model, batches, bench.info.device)
+    batch = fill_cache(bench, layouts[0], 2, tokens, count=24)
+    wait_until_full(bench, layouts)
     layouts, split = bench.regroup(layouts, [[first], [second]], allow_preemption=True)
     assert_settled(bench, layouts)
-    assert_all_greedy(model, [batch])
+    assert_all_greedy(model, [batch], bench.info.device)
     print(merge, split)
     assert (merge.from_shape, merge.to_shape, split.to_shape) == ((1, 1), (2,), (1, 1))
     assert merge.requests_recomputed == 0 < merge.bytes_moved

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from elasticllm.core.errors import InvalidArgumentError
 from elasticllm.core.options import DEFAULT_MAX_NUM_SEQS
+from elasticllm.rpc.chunks import CHUNK_BYTES
 from elasticllm_worker.memory.pages import HostRegion, Region
 
 
@@ -21,7 +22,6 @@ class Device:
     name = "cpu"
     page_size = mmap.PAGESIZE
     max_num_seqs, max_num_batched_tokens = DEFAULT_MAX_NUM_SEQS["cpu"], 512
-    chunks_per_wait = 1  # of a transfer
 
     def reserve(self, size: int) -> Region:
         return HostRegion(size)
@@ -36,9 +36,9 @@ class Device:
     def adopt_transfer_thread(self) -> None:
         """Call it on a thread that copies shards while steps run."""
 
-    def download(self, data: Tensor) -> bytes | memoryview:
-        """A copy of some bytes that outlasts their pages."""
-        return data.numpy().tobytes()
+    def host_buffer(self) -> Tensor:
+        """For the bytes of a transfer, on their way to or from the network."""
+        return torch.empty(CHUNK_BYTES, dtype=torch.uint8)
 
     def upload(self, values: NDArray[Any], into: Tensor | None = None) -> Tensor:
         """Without waiting for the device."""
@@ -67,7 +67,6 @@ class Device:
 
 class CudaDevice(Device):
     max_num_seqs, max_num_batched_tokens = DEFAULT_MAX_NUM_SEQS["cuda"], 8192
-    chunks_per_wait = 16  # a wait can last as long as the engine's step
 
     def __init__(self, gpu: int) -> None:
         from elasticllm_worker.memory import cuda_pages  # a CPU worker needs no CUDA package
@@ -94,10 +93,9 @@ class CudaDevice(Device):
     def adopt_transfer_thread(self) -> None:
         torch.cuda.set_stream(self._transfers)
 
-    def download(self, data: Tensor) -> bytes | memoryview:
-        pinned = data.to("cpu", non_blocking=True, copy=True)
-        self.wait()
-        return pinned.numpy().data
+    def host_buffer(self) -> Tensor:
+        # Large, since a wait for the device can last as long as the engine's step.
+        return torch.empty(16 * CHUNK_BYTES, dtype=torch.uint8, pin_memory=True)
 
     def pin(self, memory: Tensor) -> None:
         self._pages.pin(self.torch.index, memory.data_ptr(), memory.nbytes)

@@ -11,7 +11,9 @@ from google.protobuf.message import Message
 from elasticllm.core.errors import UnavailableError
 from elasticllm.rpc.channel import bearer, open_channel, translated
 from elasticllm_proto.v1.peer_pb2_grpc import PeerStub
+from elasticllm_proto.v1.worker_pb2 import ExportShardsRequest
 from elasticllm_proto.v1.worker_pb2_grpc import WorkerStub
+from elasticllm_worker.transfer.frames import EXPORT_METHOD, unframe
 
 Request = Message | Iterable[Message]
 
@@ -33,6 +35,9 @@ class Peers:
             if (key := (address, lane)) not in self._channels:
                 channel = self._channels[key] = open_channel(address)
                 self._methods[key] = vars(WorkerStub(channel)) | vars(PeerStub(channel))
+                self._methods[key]["ExportShards"] = channel.unary_stream(
+                    EXPORT_METHOD, ExportShardsRequest.SerializeToString, unframe
+                )
             return self._methods[key][name]
 
     def _invoke(

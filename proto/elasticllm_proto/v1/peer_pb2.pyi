@@ -296,6 +296,7 @@ class CarryRequest(_message.Message):
     """Empty for this worker."""
     source_slots: _builtins.bytes
     target_slots: _builtins.bytes
+    """In a Regroup's coming cache. Without them, the same slots of the cache that serves."""
     @_builtins.property
     def shards(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -364,28 +365,31 @@ Global___RedirectRequest: _TypeAlias = RedirectRequest  # noqa: Y015
 
 @_typing.final
 class StageRequest(_message.Message):
-    """Only a call's first one has content."""
-
     DESCRIPTOR: _descriptor.Descriptor
 
     EXPORT_FIELD_NUMBER: _builtins.int
     HOST_ID_FIELD_NUMBER: _builtins.int
     HANDLE_FIELD_NUMBER: _builtins.int
+    RESHAPE_ID_FIELD_NUMBER: _builtins.int
     host_id: _builtins.str
     handle: _builtins.bytes
     """A CUipcMemHandle."""
+    reshape_id: _builtins.str
     @_builtins.property
-    def export(self) -> _worker_pb2.ExportShardsRequest: ...
+    def export(self) -> _worker_pb2.ExportShardsRequest:
+        """Only with a transfer's first bytes."""
+
     def __init__(
         self,
         *,
         export: _worker_pb2.ExportShardsRequest | None = ...,
         host_id: _builtins.str = ...,
         handle: _builtins.bytes = ...,
+        reshape_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["export", b"export"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "handle", b"handle", "host_id", b"host_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "handle", b"handle", "host_id", b"host_id", "reshape_id", b"reshape_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -50,10 +50,15 @@ class PeerStub:
                 request_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.PrepareRequest.SerializeToString,
                 response_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.Mapped.FromString,
                 _registered_method=True)
-        self.Stage = channel.stream_stream(
+        self.Stage = channel.unary_unary(
                 '/elasticllm.v1.Peer/Stage',
                 request_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.StageRequest.SerializeToString,
                 response_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.Done.FromString,
+                _registered_method=True)
+        self.Carry = channel.unary_unary(
+                '/elasticllm.v1.Peer/Carry',
+                request_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.CarryRequest.SerializeToString,
+                response_deserializer=elasticllm__proto_dot_v1_dot_worker__pb2.AppendShardsResponse.FromString,
                 _registered_method=True)
         self.Commit = channel.unary_unary(
                 '/elasticllm.v1.Peer/Commit',
@@ -74,11 +79,6 @@ class PeerStub:
                 '/elasticllm.v1.Peer/Look',
                 request_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.LookRequest.SerializeToString,
                 response_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.Snapshot.FromString,
-                _registered_method=True)
-        self.Carry = channel.unary_unary(
-                '/elasticllm.v1.Peer/Carry',
-                request_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.CarryRequest.SerializeToString,
-                response_deserializer=elasticllm__proto_dot_v1_dot_worker__pb2.AppendShardsResponse.FromString,
                 _registered_method=True)
         self.End = channel.unary_unary(
                 '/elasticllm.v1.Peer/End',
@@ -142,9 +142,16 @@ class PeerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Stage(self, request_iterator, context):
-        """Between GPUs of one host, in place of ExportShards' chunks: for each request the holder fills the
-        receiver's staging buffer with the next bytes, and answers.
+    def Stage(self, request, context):
+        """Between GPUs of one host, in place of ExportShards' chunks: the holder fills the receiver's
+        staging buffer with the next bytes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Carry(self, request, context):
+        """Copies KV from a holder, which in a Regroup may be this worker.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -165,7 +172,7 @@ class PeerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Shrink(self, request, context):
-        """The next six serve a Regroup. On a source's leader: shrinks and compacts its group's cache.
+        """The next five serve a Regroup. On a source's leader: shrinks and compacts its group's cache.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -173,13 +180,6 @@ class PeerServicer:
 
     def Look(self, request, context):
         """On a source's leader: its requests between two steps.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def Carry(self, request, context):
-        """Copies KV from a source's member, which may be this worker, into the coming cache.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -252,10 +252,15 @@ def add_PeerServicer_to_server(servicer, server):
                     request_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.PrepareRequest.FromString,
                     response_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.Mapped.SerializeToString,
             ),
-            'Stage': grpc.stream_stream_rpc_method_handler(
+            'Stage': grpc.unary_unary_rpc_method_handler(
                     servicer.Stage,
                     request_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.StageRequest.FromString,
                     response_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.Done.SerializeToString,
+            ),
+            'Carry': grpc.unary_unary_rpc_method_handler(
+                    servicer.Carry,
+                    request_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.CarryRequest.FromString,
+                    response_serializer=elasticllm__proto_dot_v1_dot_worker__pb2.AppendShardsResponse.SerializeToString,
             ),
             'Commit': grpc.unary_unary_rpc_method_handler(
                     servicer.Commit,
@@ -276,11 +281,6 @@ def add_PeerServicer_to_server(servicer, server):
                     servicer.Look,
                     request_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.LookRequest.FromString,
                     response_serializer=elasticllm__proto_dot_v1_dot_peer__pb2.Snapshot.SerializeToString,
-            ),
-            'Carry': grpc.unary_unary_rpc_method_handler(
-                    servicer.Carry,
-                    request_deserializer=elasticllm__proto_dot_v1_dot_peer__pb2.CarryRequest.FromString,
-                    response_serializer=elasticllm__proto_dot_v1_dot_worker__pb2.AppendShardsResponse.SerializeToString,
             ),
             'End': grpc.unary_unary_rpc_method_handler(
                     servicer.End,
@@ -410,7 +410,7 @@ class Peer:
             _registered_method=True)
 
     @staticmethod
-    def Stage(request_iterator,
+    def Stage(request,
             target,
             options=(),
             channel_credentials=None,
@@ -420,12 +420,39 @@ class Peer:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.stream_stream(
-            request_iterator,
+        return grpc.experimental.unary_unary(
+            request,
             target,
             '/elasticllm.v1.Peer/Stage',
             elasticllm__proto_dot_v1_dot_peer__pb2.StageRequest.SerializeToString,
             elasticllm__proto_dot_v1_dot_peer__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Carry(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elasticllm.v1.Peer/Carry',
+            elasticllm__proto_dot_v1_dot_peer__pb2.CarryRequest.SerializeToString,
+            elasticllm__proto_dot_v1_dot_worker__pb2.AppendShardsResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -534,33 +561,6 @@ class Peer:
             '/elasticllm.v1.Peer/Look',
             elasticllm__proto_dot_v1_dot_peer__pb2.LookRequest.SerializeToString,
             elasticllm__proto_dot_v1_dot_peer__pb2.Snapshot.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def Carry(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/elasticllm.v1.Peer/Carry',
-            elasticllm__proto_dot_v1_dot_peer__pb2.CarryRequest.SerializeToString,
-            elasticllm__proto_dot_v1_dot_worker__pb2.AppendShardsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,20 +42,20 @@ class PeerStub:
     """Copies KV blocks within the worker, while the leader runs no step."""
     Prepare: _grpc.UnaryUnaryMultiCallable[_peer_pb2.PrepareRequest, _peer_pb2.Mapped]
     """Maps pages for the coming shards, and builds the next epoch's communicator."""
-    Stage: _grpc.StreamStreamMultiCallable[_peer_pb2.StageRequest, _peer_pb2.Done]
-    """Between GPUs of one host, in place of ExportShards' chunks: for each request the holder fills the
-    receiver's staging buffer with the next bytes, and answers.
+    Stage: _grpc.UnaryUnaryMultiCallable[_peer_pb2.StageRequest, _peer_pb2.Done]
+    """Between GPUs of one host, in place of ExportShards' chunks: the holder fills the receiver's
+    staging buffer with the next bytes.
     """
+    Carry: _grpc.UnaryUnaryMultiCallable[_peer_pb2.CarryRequest, _worker_pb2.AppendShardsResponse]
+    """Copies KV from a holder, which in a Regroup may be this worker."""
     Commit: _grpc.UnaryUnaryMultiCallable[_peer_pb2.CommitRequest, _peer_pb2.Done]
     """Takes the next epoch."""
     Finish: _grpc.UnaryUnaryMultiCallable[_peer_pb2.FinishRequest, _peer_pb2.Done]
     """Ends the lease: after Commit in the new layout, and otherwise in the old one."""
     Shrink: _grpc.UnaryUnaryMultiCallable[_peer_pb2.ResizeRequest, _peer_pb2.Shrunk]
-    """The next six serve a Regroup. On a source's leader: shrinks and compacts its group's cache."""
+    """The next five serve a Regroup. On a source's leader: shrinks and compacts its group's cache."""
     Look: _grpc.UnaryUnaryMultiCallable[_peer_pb2.LookRequest, _peer_pb2.Snapshot]
     """On a source's leader: its requests between two steps."""
-    Carry: _grpc.UnaryUnaryMultiCallable[_peer_pb2.CarryRequest, _worker_pb2.AppendShardsResponse]
-    """Copies KV from a source's member, which may be this worker, into the coming cache."""
     End: _grpc.UnaryUnaryMultiCallable[_peer_pb2.FinishRequest, _peer_pb2.Done]
     """On a source's leader that has stopped: ends its epoch. There is no way back from here."""
     Trade: _grpc.UnaryUnaryMultiCallable[_peer_pb2.ResizeRequest, _peer_pb2.Mapped]
@@ -82,20 +82,20 @@ class PeerAsyncStub(PeerStub):
     """Copies KV blocks within the worker, while the leader runs no step."""
     Prepare: _aio.UnaryUnaryMultiCallable[_peer_pb2.PrepareRequest, _peer_pb2.Mapped]  # type: ignore[assignment]
     """Maps pages for the coming shards, and builds the next epoch's communicator."""
-    Stage: _aio.StreamStreamMultiCallable[_peer_pb2.StageRequest, _peer_pb2.Done]  # type: ignore[assignment]
-    """Between GPUs of one host, in place of ExportShards' chunks: for each request the holder fills the
-    receiver's staging buffer with the next bytes, and answers.
+    Stage: _aio.UnaryUnaryMultiCallable[_peer_pb2.StageRequest, _peer_pb2.Done]  # type: ignore[assignment]
+    """Between GPUs of one host, in place of ExportShards' chunks: the holder fills the receiver's
+    staging buffer with the next bytes.
     """
+    Carry: _aio.UnaryUnaryMultiCallable[_peer_pb2.CarryRequest, _worker_pb2.AppendShardsResponse]  # type: ignore[assignment]
+    """Copies KV from a holder, which in a Regroup may be this worker."""
     Commit: _aio.UnaryUnaryMultiCallable[_peer_pb2.CommitRequest, _peer_pb2.Done]  # type: ignore[assignment]
     """Takes the next epoch."""
     Finish: _aio.UnaryUnaryMultiCallable[_peer_pb2.FinishRequest, _peer_pb2.Done]  # type: ignore[assignment]
     """Ends the lease: after Commit in the new layout, and otherwise in the old one."""
     Shrink: _aio.UnaryUnaryMultiCallable[_peer_pb2.ResizeRequest, _peer_pb2.Shrunk]  # type: ignore[assignment]
-    """The next six serve a Regroup. On a source's leader: shrinks and compacts its group's cache."""
+    """The next five serve a Regroup. On a source's leader: shrinks and compacts its group's cache."""
     Look: _aio.UnaryUnaryMultiCallable[_peer_pb2.LookRequest, _peer_pb2.Snapshot]  # type: ignore[assignment]
     """On a source's leader: its requests between two steps."""
-    Carry: _aio.UnaryUnaryMultiCallable[_peer_pb2.CarryRequest, _worker_pb2.AppendShardsResponse]  # type: ignore[assignment]
-    """Copies KV from a source's member, which may be this worker, into the coming cache."""
     End: _aio.UnaryUnaryMultiCallable[_peer_pb2.FinishRequest, _peer_pb2.Done]  # type: ignore[assignment]
     """On a source's leader that has stopped: ends its epoch. There is no way back from here."""
     Trade: _aio.UnaryUnaryMultiCallable[_peer_pb2.ResizeRequest, _peer_pb2.Mapped]  # type: ignore[assignment]
@@ -141,12 +141,20 @@ class PeerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def Stage(
         self,
-        request_iterator: _MaybeAsyncIterator[_peer_pb2.StageRequest],
+        request: _peer_pb2.StageRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_peer_pb2.Done], _abc.AsyncIterator[_peer_pb2.Done]]:
-        """Between GPUs of one host, in place of ExportShards' chunks: for each request the holder fills the
-        receiver's staging buffer with the next bytes, and answers.
+    ) -> _typing.Union[_peer_pb2.Done, _abc.Awaitable[_peer_pb2.Done]]:
+        """Between GPUs of one host, in place of ExportShards' chunks: the holder fills the receiver's
+        staging buffer with the next bytes.
         """
+
+    @_abc_1.abstractmethod
+    def Carry(
+        self,
+        request: _peer_pb2.CarryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.AppendShardsResponse, _abc.Awaitable[_worker_pb2.AppendShardsResponse]]:
+        """Copies KV from a holder, which in a Regroup may be this worker."""
 
     @_abc_1.abstractmethod
     def Commit(
@@ -170,7 +178,7 @@ class PeerServicer(metaclass=_abc_1.ABCMeta):
         request: _peer_pb2.ResizeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_peer_pb2.Shrunk, _abc.Awaitable[_peer_pb2.Shrunk]]:
-        """The next six serve a Regroup. On a source's leader: shrinks and compacts its group's cache."""
+        """The next five serve a Regroup. On a source's leader: shrinks and compacts its group's cache."""
 
     @_abc_1.abstractmethod
     def Look(
@@ -179,14 +187,6 @@ class PeerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_peer_pb2.Snapshot, _abc.Awaitable[_peer_pb2.Snapshot]]:
         """On a source's leader: its requests between two steps."""
-
-    @_abc_1.abstractmethod
-    def Carry(
-        self,
-        request: _peer_pb2.CarryRequest,
-        context: _ServicerContext,
-    ) -> _typing.Union[_worker_pb2.AppendShardsResponse, _abc.Awaitable[_worker_pb2.AppendShardsResponse]]:
-        """Copies KV from a source's member, which may be this worker, into the coming cache."""
 
     @_abc_1.abstractmethod
     def End(

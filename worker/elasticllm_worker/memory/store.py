@@ -46,7 +46,8 @@ class ShardStore:
         self.bank = 0  # the one that serves
         self.cache = self.other_cache = Cache()
         self._region = device.reserve(footprint.size)
-        self._values = self._region.data.view(dtype)
+        self.memory = self._region.data
+        self._values = self.memory.view(dtype)
         self._spans: set[Span] = set()
         self._lock = threading.Condition()
         self._readers = self._writers = 0
@@ -145,13 +146,13 @@ class ShardStore:
             self.shards |= set(shards)
 
     @contextmanager
-    def pinned(self, shard: int, kv_blocks: int = 0) -> Iterator[None]:
-        """Keep a shard's weights, or its KV, while a thread that is not the engine's reads them."""
+    def pinned(self, shards: Collection[int], kv_blocks: int) -> Iterator[None]:
+        """Keep shards' weights, or their KV, while a thread that is not the engine's reads them."""
         with self._lock:
             self._lock.wait_for(lambda: not self._writers)
             held = self.cache.shards if kv_blocks else self.shards
-            if shard not in held or kv_blocks > self.cache.blocks:
-                raise ConflictError(f"shard {shard} was deleted or resized during the call")
+            if not held.issuperset(shards) or kv_blocks > self.cache.blocks:
+                raise ConflictError("a shard was deleted or resized during the call")
             self._readers += 1
         try:
             yield
@@ -166,11 +167,17 @@ class ShardStore:
 
     # ---- Views
 
+    def place(self, param: Param, shards: range) -> tuple[int, int]:
+        """Where these shards' units start in `memory`, and how many they are."""
+        units = self.sharding.units(param.axis, shards)
+        unit_bytes = prod(param.unit_shape) * self.dtype.itemsize
+        return self.footprint.offsets[param.name] + units.start * unit_bytes, len(units)
+
     def weight(self, param: Param, shards: range) -> Tensor:
         """[units, *param.unit_shape]"""
-        units, unit = self.sharding.units(param.axis, shards), prod(param.unit_shape)
-        start = self.footprint.offsets[param.name] // self.dtype.itemsize + units.start * unit
-        return self._values[start : start + len(units) * unit].view(len(units), *param.unit_shape)
+        start, units = self.place(param, shards)
+        values = self._values[start // self.dtype.itemsize :][: units * prod(param.unit_shape)]
+        return values.view(units, *param.unit_shape)
 
     def caches(self, shards: range, bank: int) -> list[Tensor]:
         """For each layer, [head, block, K|V, token, dim]."""

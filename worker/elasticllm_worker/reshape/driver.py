@@ -104,19 +104,34 @@ class Reshape:
     def _tell(self, members: Iterable[Member], name: str, request: Request) -> None:
         self._each(lambda member: self._peers.call(member.address, name, request), members)
 
-    def _append(self, moves: Iterable[Move], kv_slots: bytes | None = None) -> None:
+    def _append(self, moves: Iterable[Move]) -> None:
         def append(move: Move) -> int:
             header = pb.AppendShardsHeader(
                 shards=move.shards,
                 expect=pb.Expect(reshape_id=self._id),
                 source=move.source.address,
-                kv_slots=kv_slots,
             )
             requests = iter([pb.AppendShardsRequest(header=header)])
             reply = self._peers.call(move.target.address, "AppendShards", requests)
             return int(reply.bytes_received)
 
         self._bytes_moved += sum(self._each(append, moves))
+
+    def _carry_kv(self, loads: Iterable[tuple[Move, bytes, bytes]]) -> None:
+        """Each move has its source slots, and its target slots if those are others."""
+
+        def carry(load: tuple[Move, bytes, bytes]) -> int:
+            move, source_slots, target_slots = load
+            request = peer_pb.CarryRequest(
+                reshape_id=self._id,
+                source="" if move.stays else move.source.address,
+                shards=move.shards,
+                source_slots=source_slots,
+                target_slots=target_slots,
+            )
+            return int(self._peers.call(move.target.address, "Carry", request).bytes_received)
+
+        self._bytes_moved += sum(self._each(carry, loads))
 
     def _lease_request(self, member: Member) -> peer_pb.LeaseRequest:
         sources, targets = self._sources, self._targets

@@ -16,7 +16,7 @@ from elasticllm_worker.engine.leader import Leader, LeaderState
 from elasticllm_worker.membership import Membership
 from elasticllm_worker.peers import Peers
 from elasticllm_worker.transfer.chunked import Receiver
-from elasticllm_worker.transfer.items import Cargo, check_model
+from elasticllm_worker.transfer.items import Cargo, check_model, copy_within
 from elasticllm_worker.transfer.staged import Staging
 
 
@@ -108,7 +108,10 @@ class Lease:
             self.epoch.connect(self._membership.model, bank)
 
     def pull(self, source: str, cargo: Cargo) -> int:
-        """Return the bytes copied."""
+        """Return the bytes that came from another worker. No `source` means this one."""
+        if not source:
+            copy_within(self._membership.model, cargo)
+            return 0
         staged = self.staging.pull(source, cargo)
         return staged or Receiver(self._membership.model, cargo).pull(self.peers, source)
 

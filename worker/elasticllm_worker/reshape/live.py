@@ -53,7 +53,8 @@ class LiveReshape(Reshape):
 
     def _copy_slots(self, slots: Ints) -> None:
         if len(slots):
-            self._append(self._moves, pack_slots(slots))
+            packed = pack_slots(slots)
+            self._carry_kv((move, packed, b"") for move in self._moves)
 
     def _copy(self) -> None:
         try:

@@ -121,22 +121,14 @@ class Regroup(Reshape):
         return self._send(copies + self._carry.advance(self._mapped))
 
     def _send(self, copies: list[Copy]) -> int:
-        calls = []
+        loads = []
         for source, target in {(copy.source, copy.target) for copy in copies}:
             own = [copy for copy in copies if (copy.source, copy.target) == (source, target)]
             old = pack_slots(np.concatenate([copy.source_slots for copy in own]))
             new = pack_slots(np.concatenate([copy.target_slots for copy in own]))
-            for move in overlaps(self._sources[source].members, self._targets[target].members):
-                request = pb.CarryRequest(
-                    reshape_id=self._id,
-                    source="" if move.stays else move.source.address,
-                    shards=move.shards,
-                    source_slots=old,
-                    target_slots=new,
-                )
-                calls.append((move.target.address, "Carry", request))
-        replies = self._each(lambda call: self._peers.call(*call), calls)
-        self._bytes_moved += sum(reply.bytes_received for reply in replies)
+            moves = overlaps(self._sources[source].members, self._targets[target].members)
+            loads += [(move, old, new) for move in moves]
+        self._carry_kv(loads)
         return sum(len(copy.source_slots) for copy in copies)
 
     # ---- Switch

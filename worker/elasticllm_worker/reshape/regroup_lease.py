@@ -11,7 +11,6 @@ from elasticllm_worker.membership import Membership
 from elasticllm_worker.memory.store import Cache
 from elasticllm_worker.reshape.lease import Lease
 from elasticllm_worker.reshape.source import Source
-from elasticllm_worker.transfer.items import Cargo, copy_within
 
 SLACK = 32  # one part in so many of a full cache is free at the switch, or nothing could move
 
@@ -70,14 +69,6 @@ class RegroupLease(Lease):
         with source.leader.paused():
             state, written = source.leader.state(), source.take_written()
         return pb.Snapshot(state=encode(state, pb.LeaderState), written_slots=pack_slots(written))
-
-    def carry(self, request: pb.CarryRequest) -> int:
-        """Return the bytes that came from another worker."""
-        cargo = Cargo(list(request.shards), request.source_slots, request.target_slots)
-        if request.source:
-            return self.pull(request.source, cargo)
-        copy_within(self._membership.model, cargo)
-        return 0
 
     def _adopt(self, epoch: Epoch | None, leader: Leader | None) -> None:
         self._store.change_bank()

@@ -13,6 +13,7 @@ from elasticllm_proto.v1 import worker_pb2
 from elasticllm_proto.v1.peer_pb2_grpc import PeerServicer
 from elasticllm_worker.engine.epoch import Epoch
 from elasticllm_worker.engine.streams import Moves
+from elasticllm_worker.transfer.items import Cargo
 from elasticllm_worker.worker import Worker
 
 Context = grpc.ServicerContext
@@ -40,13 +41,15 @@ class PeerService(PeerServicer):
         with self._worker.leased(request.reshape_id) as lease:
             return lease.prepare(request)
 
-    def Stage(self, requests: Iterator[pb.StageRequest], context: Context) -> Iterator[pb.Done]:
-        first = next(requests)
-        with self._worker.leased(first.export.expect.reshape_id) as lease:
-            for _ in lease.staging.fill(first):
-                yield pb.Done()
-                if next(requests, None) is None:
-                    return
+    def Stage(self, request: pb.StageRequest, context: Context) -> pb.Done:
+        with self._worker.leased(request.reshape_id) as lease:
+            lease.staging.fill(request)
+        return pb.Done()
+
+    def Carry(self, request: pb.CarryRequest, context: Context) -> worker_pb2.AppendShardsResponse:
+        cargo = Cargo(list(request.shards), request.source_slots, request.target_slots or None)
+        with self._worker.leased(request.reshape_id) as lease:
+            return worker_pb2.AppendShardsResponse(bytes_received=lease.pull(request.source, cargo))
 
     def Commit(self, request: pb.CommitRequest, context: Context) -> pb.Done:
         self._worker.commit(request)
@@ -63,10 +66,6 @@ class PeerService(PeerServicer):
     def Look(self, request: pb.LookRequest, context: Context) -> pb.Snapshot:
         with self._worker.regrouping(request.reshape_id) as lease:
             return lease.look(request)
-
-    def Carry(self, request: pb.CarryRequest, context: Context) -> worker_pb2.AppendShardsResponse:
-        with self._worker.regrouping(request.reshape_id) as lease:
-            return worker_pb2.AppendShardsResponse(bytes_received=lease.carry(request))
 
     def End(self, request: pb.FinishRequest, context: Context) -> pb.Done:
         with self._worker.regrouping(request.reshape_id) as lease:

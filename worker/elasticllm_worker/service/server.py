@@ -2,7 +2,9 @@
 
 import logging
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import grpc
 import torch
@@ -16,6 +18,7 @@ from elasticllm_proto.v1 import peer_pb2_grpc, worker_pb2, worker_pb2_grpc
 from elasticllm_worker.service.guard import Guard
 from elasticllm_worker.service.peer_service import PeerService
 from elasticllm_worker.service.worker_service import WorkerService
+from elasticllm_worker.transfer.frames import EXPORT_METHOD
 from elasticllm_worker.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -30,11 +33,19 @@ _OPTIONS = [
 ]
 
 
+class _Frames(grpc.ServerInterceptor):
+    """ExportShards gives its messages as bytes."""
+
+    def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
+        handler, is_export = continuation(details), details.method == EXPORT_METHOD
+        return handler._replace(response_serializer=None) if is_export else handler
+
+
 def start_server(worker: Worker, host: str, port: int) -> tuple[grpc.Server, str]:
     """Return the server and its address."""
     # Copies use one core each, and leave the others to the steps.
     threads = ThreadPoolExecutor(THREADS, "grpc", torch.set_num_threads, (1,))
-    server = grpc.server(threads, interceptors=[Guard(worker.token)], options=_OPTIONS)
+    server = grpc.server(threads, interceptors=[Guard(worker.token), _Frames()], options=_OPTIONS)
     worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(worker), server)
     peer_pb2_grpc.add_PeerServicer_to_server(PeerService(worker), server)
     name = worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name

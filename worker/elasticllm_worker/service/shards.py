@@ -12,7 +12,7 @@ from elasticllm_worker.transfer.items import Cargo, check_held, check_model
 from elasticllm_worker.worker import Worker
 
 
-def export(worker: Worker, request: pb.ExportShardsRequest) -> Iterator[pb.TensorChunk]:
+def export(worker: Worker, request: pb.ExportShardsRequest) -> Iterator[bytes]:
     _check(worker, request.shards, request.expect)
     return export_chunks(worker.model, request)
 
@@ -21,16 +21,10 @@ def append(worker: Worker, requests: Iterator[pb.AppendShardsRequest]) -> int:
     first = next(requests, pb.AppendShardsRequest())
     if not first.HasField("header"):
         raise InvalidArgumentError("AppendShards takes a header first, and then chunks")
-    header, cargo = first.header, Cargo.of(first.header)
-    shards = cargo.shards
+    header, shards = first.header, list(first.header.shards)
     with _permission(worker, header.expect) as lease:
         _check(worker, shards, header.expect)
-        model = worker.model
-        if cargo.kv_slots is not None:
-            if not lease:
-                raise InvalidArgumentError("KV can be appended only by a reshape")
-            check_held(model.store.shards, shards)
-            return lease.pull(header.source, cargo)
+        model, cargo = worker.model, Cargo(shards)
         if held := model.store.shards.intersection(shards):
             raise AlreadyExistsError(f"this worker holds shards {sorted(held)} already")
         with model.store.filling(shards):

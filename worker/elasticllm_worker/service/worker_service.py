@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import grpc
 
@@ -80,9 +81,7 @@ class WorkerService(WorkerServicer):
                 while data := file.read(CHUNK_BYTES):
                     yield pb.FileChunk(name=path.name, data=data)
 
-    def ExportShards(
-        self, request: pb.ExportShardsRequest, context: Context
-    ) -> Iterator[pb.TensorChunk]:
+    def ExportShards(self, request: pb.ExportShardsRequest, context: Context) -> Iterator[Any]:
         return shards.export(self._worker, request)
 
     def AppendShards(

@@ -7,7 +7,7 @@ from elasticllm.core.errors import UnavailableError
 from elasticllm.core.overlay import Overlay
 from elasticllm_worker.membership import Membership
 from elasticllm_worker.sleep.host_copy import HostCopy
-from elasticllm_worker.transfer.items import Cargo, items_of
+from elasticllm_worker.transfer.items import weights_of
 
 OFFLOAD, DISCARD = 1, 2  # the levels that free memory
 
@@ -28,7 +28,8 @@ class Sleeper:
             return
         model = self._model
         if level == OFFLOAD:
-            tensors = [it.read(0, it.info.size) for it in items_of(model, Cargo(self._shards))]
+            model.device.adopt_transfer_thread()
+            tensors = [it.view(0, it.info.size) for it in weights_of(model, self._shards)]
             self._copy = HostCopy(model.device, tensors)
         else:
             self.close()

@@ -19,19 +19,22 @@ from elasticllm_worker.memory.store import COPY_BYTES
 @dataclass(frozen=True)
 class Weights:
     info: TensorInfo
-    shard: int
-    data: Tensor
+    memory: Tensor  # the worker's whole address space
+    start: int
     frozen: bool  # in use, so a copy that arrives may only be equal
     unit = 1
     kv_blocks = 0
 
-    def read(self, offset: int, size: int) -> Tensor:
-        return self.data[offset : offset + size]
+    def view(self, offset: int, size: int) -> Tensor:
+        return self.memory[self.start + offset : self.start + offset + size]
+
+    def read(self, offset: int, into: Tensor) -> None:
+        into.copy_(self.view(offset, len(into)), non_blocking=True)
 
     def write(self, offset: int, values: Tensor) -> None:
-        place = self.read(offset, len(values))
+        place = self.view(offset, len(values))
         if not self.frozen:
-            place.copy_(values)
+            place.copy_(values, non_blocking=True)
         elif not torch.equal(place, values.to(place.device)):
             raise InvalidArgumentError(
                 f"{self.info.name} differs from the one that this worker's other shards use"
@@ -43,36 +46,31 @@ class Slots:
     """One head's KV at some slots."""
 
     info: TensorInfo
-    shard: int
-    cache: Tensor  # the head's blocks, on the device or in swap space, in any type
-    blocks: Tensor
-    offsets: Tensor
+    cache: Tensor  # the head's blocks, on the device or in swap space: [block, token, ...]
+    places: Tensor  # [block|token, slot]
     kv_blocks: int  # that must stay mapped
 
     @property
     def unit(self) -> int:
-        return self.info.size // len(self.blocks)
+        return self.info.size // self.info.shape[0]
 
-    def _places(self, offset: int, size: int) -> tuple[Tensor, slice, slice, Tensor]:
-        part = slice(offset // self.unit, (offset + size) // self.unit)
-        return self.blocks[part], slice(None), slice(None), self.offsets[part]
+    def _select(self, offset: int, data: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
+        places = self.places[:, offset // self.unit : (offset + len(data)) // self.unit]
+        return places.unbind(), data.view(self.cache.dtype).view(-1, *self.cache.shape[2:])
 
-    def read(self, offset: int, size: int) -> Tensor:
-        return self.cache[self._places(offset, size)].reshape(-1).view(torch.uint8)
+    def read(self, offset: int, into: Tensor) -> None:
+        places, typed = self._select(offset, into)
+        if typed.device == self.cache.device:
+            torch.ops.aten.index.Tensor_out(self.cache, places, out=typed)
+        else:
+            typed.copy_(self.cache[places], non_blocking=True)
 
     def write(self, offset: int, values: Tensor) -> None:
-        typed = values.to(self.cache.device).view(self.cache.dtype)
-        _, layers, kinds, _, width = self.cache.shape
-        self.cache[self._places(offset, len(values))] = typed.view(-1, layers, kinds, width)
+        places, typed = self._select(offset, values)
+        self.cache[places] = typed.to(self.cache.device, non_blocking=self.cache.is_cuda)
 
 
 Item = Weights | Slots
-
-
-def pieces(item: Item, most: int) -> Iterator[tuple[int, int]]:
-    """Offsets and sizes that cover the item in whole units."""
-    step = most // item.unit * item.unit
-    return ((at, min(step, item.info.size - at)) for at in range(0, item.info.size, step))
 
 
 class Cargo(NamedTuple):
@@ -83,34 +81,44 @@ class Cargo(NamedTuple):
     into: bytes | None = None  # other slots, in the receiver's other bank
 
     @classmethod
-    def of(cls, request: pb.ExportShardsRequest | pb.AppendShardsHeader) -> "Cargo":
+    def of(cls, request: pb.ExportShardsRequest) -> "Cargo":
         return cls(list(request.shards), request.kv_slots if request.HasField("kv_slots") else None)
+
+    def request(self, part: int = 0, parts: int = 0) -> pb.ExportShardsRequest:
+        return pb.ExportShardsRequest(
+            shards=self.shards, kv_slots=self.kv_slots, part=part, parts=parts
+        )
 
 
 def items_of(model: LoadedModel, cargo: Cargo) -> list[Item]:
     """The calling thread goes on to copy them."""
     model.device.adopt_transfer_thread()
     if (slots := cargo.into or cargo.kv_slots) is None:
-        return list(_weights(model, cargo.shards))
+        return list(weights_of(model, cargo.shards))
     return list(_slots(model, cargo.shards, slots, other=bool(cargo.into)))
 
 
 def copy_within(model: LoadedModel, cargo: Cargo) -> None:
     sources, targets = items_of(model, cargo._replace(into=None)), items_of(model, cargo)
+    step = COPY_BYTES // sources[0].unit * sources[0].unit
+    buffer = torch.empty(step, dtype=torch.uint8, device=model.device.torch)
     for source, target in zip(sources, targets, strict=True):
-        for offset, size in pieces(source, COPY_BYTES):
-            target.write(offset, source.read(offset, size))
+        for offset in range(0, source.info.size, step):
+            source.read(offset, part := buffer[: source.info.size - offset])
+            target.write(offset, part)
     model.device.wait()
 
 
-def _weights(model: LoadedModel, shards: Collection[int]) -> Iterator[Item]:
-    in_use = bool(model.store.shards)
+def weights_of(model: LoadedModel, shards: Collection[int]) -> Iterator[Weights]:
+    """Without a call into PyTorch, since there are thousands and the steps need the GIL."""
+    store, in_use = model.store, bool(model.store.shards)
     for param in model.params:
+        rows, *rest = param.unit_shape
         for shard in sorted(shards)[: None if param.axis else 1]:
-            tensor = model.store.weight(param, range(shard, shard + 1)).flatten(0, 1)
+            start, units = store.place(param, range(shard, shard + 1))
             name = f"shards.{shard}.{param.name}" if param.axis else f"common.{param.name}"
-            info = TensorInfo(name, model.info.dtype, tuple(tensor.shape))
-            yield Weights(info, shard, tensor.view(-1).view(torch.uint8), in_use and not param.axis)
+            info = TensorInfo(name, model.info.dtype, (units * rows, *rest))
+            yield Weights(info, store.memory, start, in_use and not param.axis)
 
 
 def _slots(
@@ -125,18 +133,19 @@ def _slots(
     for kind, own in (("kv", slots[slots >= 0]), ("swap", slots[slots < 0])):
         if not len(own):
             continue
-        places = np.array(np.divmod(own, BLOCK_SIZE), dtype=np.int64)
-        blocks, offsets = torch.from_numpy(places).to(
-            "cpu" if kind == "swap" else store.device.torch
-        )
-        shape, reach = (len(own), *store.slot_shape), max(0, int(places[0].max())) + 1
+        pairs = np.array(np.divmod(own, BLOCK_SIZE), dtype=np.int64)
+        places = torch.from_numpy(pairs) if kind == "swap" else store.device.upload(pairs)
+        shape, reach = (len(own), *store.slot_shape), max(0, int(pairs[0].max())) + 1
         for shard in sorted(shards):
             for head in model.sharding.heads(shard):
                 info = TensorInfo(f"shards.{shard}.{kind}.{head}", model.info.dtype, shape)
-                cache = store.blocks(head, swapped=kind == "swap", other=other)
-                if cache.shape[-1] * cache.itemsize % 8 == 0:  # indexing costs by the element
-                    cache = cache.view(torch.int64)
-                yield Slots(info, shard, cache, blocks, offsets, reach)
+                cache = store.blocks(head, swapped=kind == "swap", other=other).movedim(3, 1)
+                yield Slots(info, _widened(cache), places, reach)
+
+
+def _widened(cache: Tensor) -> Tensor:
+    """Indexing costs by the element, and copies its bits whatever they mean."""
+    return cache if cache.shape[-1] * cache.itemsize % 16 else cache.view(torch.complex128)
 
 
 def check_held(held: Set[int], shards: Collection[int]) -> None:

@@ -8,17 +8,15 @@ import logging
 import os
 import threading
 from collections.abc import Iterator
-from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from elasticllm.core.errors import ElasticLLMError, FailedPreconditionError
-from elasticllm.rpc.channel import translated
-from elasticllm_proto.v1 import peer_pb2, worker_pb2
+from elasticllm_proto.v1 import peer_pb2
 from elasticllm_worker.host import host_id
 from elasticllm_worker.loading.model import LoadedModel
-from elasticllm_worker.memory.footprint import ALIGNMENT, round_up
 from elasticllm_worker.peers import Peers
-from elasticllm_worker.transfer.items import Cargo, Item, items_of, pieces
+from elasticllm_worker.transfer.batches import Batch, batches
+from elasticllm_worker.transfer.items import Cargo, items_of
 
 if TYPE_CHECKING:
     from elasticllm_worker.memory.cuda_pages import SharedBuffer
@@ -27,23 +25,6 @@ logger = logging.getLogger(__name__)
 
 DISABLE_VARIABLE = "ELASTICLLM_NO_CUDA_IPC"
 BUFFER_BYTES = 256 << 20  # outside the budget, for as long as the reshape lasts
-PIECE_BYTES = 32 << 20
-
-Batch = list[tuple[Item, int, slice]]  # an item, an offset in it, and that piece's place
-
-
-def _batches(items: list[Item]) -> list[Batch]:
-    batches: list[Batch] = []
-    end = BUFFER_BYTES
-    for item in items:
-        for offset, size in pieces(item, PIECE_BYTES):
-            start = round_up(end, ALIGNMENT)
-            if start + size > BUFFER_BYTES:
-                start = 0
-                batches.append([])
-            end = start + size
-            batches[-1].append((item, offset, slice(start, end)))
-    return batches
 
 
 class Staging:
@@ -53,6 +34,7 @@ class Staging:
         self._model, self._peers, self._reshape_id = model, peers, reshape_id
         self._enabled = model.info.device == "cuda" and not os.environ.get(DISABLE_VARIABLE)
         self._buffers: dict[bytes | None, SharedBuffer] = {}
+        self._to_fill: dict[bytes, Iterator[Batch]] = {}
         self._out_of_reach: set[str] = set()
         self._own = threading.Lock()
 
@@ -72,43 +54,36 @@ class Staging:
         """Return the bytes copied, or None if this source must send chunks."""
         if not self._enabled or source in self._out_of_reach:
             return None
-        expect = worker_pb2.Expect(reshape_id=self._reshape_id)
-        export = worker_pb2.ExportShardsRequest(
-            shards=cargo.shards, kv_slots=cargo.kv_slots, expect=expect
-        )
-        requests = SimpleQueue[peer_pb2.StageRequest | None]()
+        items = items_of(self._model, cargo)
         try:
-            with self._own, translated(source):
+            with self._own:
                 buffer = self._buffer(None)
-                call = self._peers.stream(source, "Stage", iter(requests.get, None))
-                requests.put(
-                    peer_pb2.StageRequest(export=export, host_id=host_id(), handle=buffer.handle)
+                request = peer_pb2.StageRequest(
+                    reshape_id=self._reshape_id, host_id=host_id(), handle=buffer.handle
                 )
-                items = items_of(self._model, cargo)
-                for batch in _batches(items):
-                    next(call)
-                    for item, offset, place in batch:
-                        item.write(offset, buffer.data[place])
+                request.export.MergeFrom(cargo.request())
+                for batch in batches(items, BUFFER_BYTES):
+                    self._peers.call(source, "Stage", request)
+                    request.ClearField("export")
+                    batch.empty(buffer.data)
                     self._model.device.wait()
-                    requests.put(peer_pb2.StageRequest())
         except FailedPreconditionError as error:
             logger.info("shards from %s come by gRPC: %s", source, error)
             self._out_of_reach.add(source)
             return None
-        finally:
-            requests.put(None)
         return sum(item.info.size for item in items)
 
-    def fill(self, request: peer_pb2.StageRequest) -> Iterator[None]:
-        """Fill a receiver's buffer once for each turn. The lease keeps the shards mapped."""
+    def fill(self, request: peer_pb2.StageRequest) -> None:
+        """Fill a receiver's buffer with its next bytes. The lease keeps the shards mapped."""
         if not self._enabled or request.host_id != host_id():
             raise FailedPreconditionError("the workers do not share a host's GPUs")
         buffer = self._buffer(request.handle)
-        for batch in _batches(items_of(self._model, Cargo.of(request.export))):
-            for item, offset, place in batch:
-                buffer.data[place] = item.read(offset, place.stop - place.start)
-            self._model.device.wait()
-            yield
+        self._model.device.adopt_transfer_thread()
+        if request.HasField("export"):
+            items = items_of(self._model, Cargo.of(request.export))
+            self._to_fill[request.handle] = batches(items, BUFFER_BYTES)
+        next(self._to_fill[request.handle]).fill(buffer.data)
+        self._model.device.wait()
 
     def close(self) -> None:
         while self._buffers:

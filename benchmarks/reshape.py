@@ -9,6 +9,7 @@ import argparse
 import asyncio
 import os
 import random
+import sys
 import time
 from bisect import bisect
 from itertools import pairwise
@@ -75,30 +76,46 @@ async def main(cpu: bool, grpc: bool, times: int) -> None:
         enable_prefix_caching=False,
         **options,
     ) as llm:
-        pauses = []
+        results = []
         for _ in range(times):
             load = Load(llm, count, length)  # anew, so that the requests keep about their length
-            pauses.append(await measure(llm, load))
+            results.append(await measure(llm, load))
             await load.stop()
             await llm.reshape(1)
-    print(f"pause: median {1000 * median(pauses):.1f} ms, worst {1000 * max(pauses):.1f} ms")
+    for name in results[0]:
+        values = [result[name] for result in results]
+        print(
+            f"{name:44} median {median(values):8.2f}, from {min(values):.2f} to {max(values):.2f}"
+        )
 
 
-async def measure(llm: AsyncLLM, load: Load) -> float:
+async def measure(llm: AsyncLLM, load: Load) -> dict[str, float]:
     before = median(await load.steps(SETTLE_STEPS))
     start = time.perf_counter()
     report = await llm.reshape(2)
     after = median(await load.steps(SETTLE_STEPS))
-    moving_s = report.duration_s - report.prepare_s
-    copying = load.steps_between(start + report.prepare_s, start + report.prepare_s + report.copy_s)
-    print(
-        f"pause {1000 * report.pause_s:.1f} ms; prepare {report.prepare_s:.2f} s; "
-        f"copy to release {moving_s:.2f} s ({report.bytes_moved / moving_s / 1e9:.2f} GB/s); steps "
-        f"{1000 * before:.1f} ms before, {1000 * mean(copying or [nan]):.1f} in the copy, "
-        f"{1000 * after:.1f} after, {1000 * max(load.steps_between(start, inf)):.1f} at worst",
-        flush=True,
-    )
-    return report.pause_s
+    prepared, moving_s = start + report.prepare_s, report.duration_s - report.prepare_s
+    copied = prepared + report.copy_s
+    memories = [worker.memory() for worker in await llm._workers()]
+    result = {
+        "pause, ms": 1000 * report.pause_s,
+        "prepare, s": report.prepare_s,
+        "copy to release, s": moving_s,
+        "copy to release, GB/s": report.bytes_moved / moving_s / 1e9,
+        "speed during the copy, % of before": 100
+        * before
+        / mean(load.steps_between(prepared, copied) or [nan]),
+        "step before, ms": 1000 * before,
+        "longest step before the switch, ms": 1000
+        * max(load.steps_between(start, copied), default=nan),
+        "step after, ms": 1000 * after,
+        "longest step from the switch on, ms": 1000 * max(load.steps_between(copied, inf)),
+        "peak of a worker's pages, % of its budget": max(
+            100 * memory.peak_bytes / memory.budget_bytes for memory in memories
+        ),
+    }
+    print(*(f"{value:8.2f}" for value in result.values()), file=sys.stderr, flush=True)
+    return result
 
 
 if __name__ == "__main__":

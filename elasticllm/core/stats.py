@@ -35,6 +35,7 @@ class Memory:
     resident_bytes: int = 0
     device_free_bytes: int = 0
     device_total_bytes: int = 0
+    peak_bytes: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

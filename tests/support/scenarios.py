@@ -45,7 +45,8 @@ def assert_settled(bench, layouts=None):
         assert not stats.busy
         assert stats.layout == layout
         assert stats.shards == (layout.shards_of(worker.worker_id) if layout else ())
-        assert stats.memory.weight_bytes + stats.memory.kv_bytes <= stats.memory.budget_bytes
+        assert stats.memory.weight_bytes + stats.memory.kv_bytes <= stats.memory.peak_bytes
+        assert stats.memory.peak_bytes <= stats.memory.budget_bytes
         assert bool(stats.memory.weight_bytes) == bool(stats.memory.kv_bytes) == bool(stats.shards)
 
 

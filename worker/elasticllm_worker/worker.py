@@ -234,6 +234,7 @@ class Worker:
             resident_bytes=resident,
             device_free_bytes=free,
             device_total_bytes=total,
+            peak_bytes=store.peak_bytes,
         )
 
     def stats(self) -> WorkerStats:

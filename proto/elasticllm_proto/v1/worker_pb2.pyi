@@ -1330,6 +1330,7 @@ class Memory(_message.Message):
     RESIDENT_BYTES_FIELD_NUMBER: _builtins.int
     DEVICE_FREE_BYTES_FIELD_NUMBER: _builtins.int
     DEVICE_TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    PEAK_BYTES_FIELD_NUMBER: _builtins.int
     weight_bytes: _builtins.int
     """Mapped pages. Their sum never exceeds budget_bytes."""
     kv_bytes: _builtins.int
@@ -1339,6 +1340,8 @@ class Memory(_message.Message):
     device_free_bytes: _builtins.int
     """From the GPU driver, for the whole device; on a CPU, from the OS, for the whole machine."""
     device_total_bytes: _builtins.int
+    peak_bytes: _builtins.int
+    """The most that was ever mapped at once, in the middle of a reshape too."""
     def __init__(
         self,
         *,
@@ -1348,10 +1351,11 @@ class Memory(_message.Message):
         resident_bytes: _builtins.int = ...,
         device_free_bytes: _builtins.int = ...,
         device_total_bytes: _builtins.int = ...,
+        peak_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget_bytes", b"budget_bytes", "device_free_bytes", b"device_free_bytes", "device_total_bytes", b"device_total_bytes", "kv_bytes", b"kv_bytes", "resident_bytes", b"resident_bytes", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget_bytes", b"budget_bytes", "device_free_bytes", b"device_free_bytes", "device_total_bytes", b"device_total_bytes", "kv_bytes", b"kv_bytes", "peak_bytes", b"peak_bytes", "resident_bytes", b"resident_bytes", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

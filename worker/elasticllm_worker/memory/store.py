@@ -43,6 +43,7 @@ class ShardStore:
         self.sharding = footprint.sharding
         self.shards: frozenset[int] = frozenset()  # whose weights are all there
         self.mapped: frozenset[int] = frozenset()  # those, and the ones being filled
+        self.peak_bytes = 0
         self.bank = 0  # the one that serves
         self.cache = self.other_cache = Cache()
         self._region = device.reserve(footprint.size)
@@ -121,6 +122,7 @@ class ShardStore:
         for span in sorted(wanted - self._spans):
             self._region.map(*span)
             self._spans.add(span)
+        self.peak_bytes = max(self.peak_bytes, sum(span.size for span in self._spans))
         serving = self.cache.shards if self.cache.blocks else frozenset()
         self.host_blocks.hold(self._heads(serving | self.other_cache.shards))
 

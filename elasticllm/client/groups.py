@@ -1,11 +1,15 @@
 """A serving group as a client sees it, and the choice among several."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from elasticllm.core.layout import Layout
 from elasticllm.core.stats import GroupStats, ModelInfo
+
+# A cached prefix counts if it spares this share of the prompt, and its group is not clearly busier.
+LEAST_PREFIX_SHARE = 0.25
+BUSIER_BY_REQUESTS, BUSIER_BY_SHARE = 2, 0.25
 
 
 @dataclass(kw_only=True)
@@ -32,6 +36,10 @@ class Group:
         wanted = max(self.stats.kv_blocks_wanted, self.stats.kv_blocks_used)
         return self.tokens_now - wanted * self.model.block_size
 
+    @property
+    def requests(self) -> int:
+        return self.stats.running + self.stats.waiting + self.sent_requests
+
     def count_sent(self, tokens: int) -> None:
         self.sent_requests += 1
         self.sent_tokens += tokens
@@ -53,3 +61,20 @@ def choose_group(groups: Iterable[Group], tokens: int) -> Group | None:
             if least is None or cost < least:
                 best, least = group, cost
     return best
+
+
+def prefer_cached(
+    least_busy: Group, cached: Sequence[tuple[Group, int]], prompt: int, tokens: int
+) -> Group:
+    """`cached` has each group with the tokens that it has of this `prompt`, `least_busy` too."""
+    wanted = LEAST_PREFIX_SHARE * prompt + next(n for g, n in cached if g is least_busy)
+    most_requests = least_busy.requests * (1 + BUSIER_BY_SHARE) + BUSIER_BY_REQUESTS
+    better = [
+        (group, length)
+        for group, length in cached
+        if length >= wanted
+        and group.requests <= most_requests
+        and tokens <= min(group.tokens_ever, group.tokens_free - group.sent_tokens)
+        and not (group.leaving or group.stats.missing_shards)
+    ]
+    return min(better, key=lambda pair: (-pair[1], pair[0].requests), default=(least_busy, 0))[0]

@@ -6,9 +6,10 @@ import time
 from collections.abc import Iterable, Mapping
 
 from elasticllm.client.directory import Directory
-from elasticllm.client.groups import Group, choose_group
+from elasticllm.client.groups import Group, choose_group, prefer_cached
 from elasticllm.client.leader import GapListener, LeaderStream
 from elasticllm.client.model import Model
+from elasticllm.client.prefixes import Prefixes, marks_of
 from elasticllm.client.sample import Sample
 from elasticllm.core.errors import (
     ElasticLLMError,
@@ -40,6 +41,7 @@ class Router:
         self._streams: dict[str, LeaderStream] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._suspect: Sample | None = None
+        self._prefixes = Prefixes()
 
     @property
     def placed(self) -> list[Sample]:
@@ -54,6 +56,8 @@ class Router:
 
     def review(self) -> None:
         """Place what can be placed now, and fail what has waited too long."""
+        layouts = (stats.layout for stats in self._directory.workers.values())
+        self._prefixes.keep_only(layout.group for layout in layouts if layout)
         overdue = time.monotonic() - self._wait_s
         for sample in list(self.held):
             if self._place(sample):
@@ -100,17 +104,26 @@ class Router:
         if is_suspect and self._another_suspect_runs(sample):
             sample.waiting_since = time.monotonic()  # for its turn, and not for a group
             return False
-        tokens = sample.request.full_length
-        group = choose_group(self._groups_for(sample), tokens)
+        group = self._choose(sample)
         if group is None:
             return bool(sample.finish_reason)
         if is_suspect:
             self._suspect = sample
-        group.sent_requests += 1
-        group.sent_tokens += tokens
         sample.model = self._models[group.model.model_id]
         self._stream_to(group.layout.leader.address, group.model.model_id).add(sample)
         return True
+
+    def _choose(self, sample: Sample) -> Group | None:
+        groups, tokens = self._groups_for(sample), sample.request.full_length
+        if (group := choose_group(groups, tokens)) is None:
+            return None
+        prompt = sample.request.prompt_token_ids
+        marks = marks_of(prompt, group.model.block_size)
+        cached = [(each, self._prefixes.cached(each, marks)) for each in groups]
+        group = prefer_cached(group, cached, len(prompt), tokens)
+        group.count_sent(tokens)
+        self._prefixes.note(group, marks, tokens)
+        return group
 
     def _another_suspect_runs(self, sample: Sample) -> bool:
         other = self._suspect

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from elasticllm.core.checks import check_choice, check_int, check_number
+from elasticllm.core.checks import check_bool, check_choice, check_int, check_number
 from elasticllm.core.errors import InvalidArgumentError, NotFoundError
 
 LLAMAS = ("llama", "mistral", "qwen2", "qwen3")
@@ -94,6 +94,10 @@ def parse_architecture(name: str, config: Mapping[str, Any]) -> Architecture:
     check_choice("model_type", family, (*LLAMAS, "opt", "gpt2"))
     if config.get("quantization_config") or config.get("compression_config"):
         raise InvalidArgumentError("quantized checkpoints are not supported: give the plain one")
+    is_tied = config.get("tie_word_embeddings")
+    check_bool(
+        "tie_word_embeddings", is_tied := family not in LLAMAS if is_tied is None else is_tied
+    )
     is_gpt2 = family == "gpt2"
     hidden = size("n_embd" if is_gpt2 else "hidden_size")
     heads = size("n_head" if is_gpt2 else "num_attention_heads")
@@ -105,7 +109,7 @@ def parse_architecture(name: str, config: Mapping[str, Any]) -> Architecture:
         "heads": heads,
         "head_dim": size("head_dim", 128 if family == "qwen3" else hidden // heads),
         "vocab": size("vocab_size"),
-        "is_tied": bool(config.get("tie_word_embeddings", family not in LLAMAS)),
+        "is_tied": is_tied,
     }
     if family in LLAMAS:
         return Architecture(

@@ -11,8 +11,10 @@ from elasticllm.replay.results import describe_invalid
 
 SHIPPED = Path(__file__).with_name("profiles")
 
-Seconds = Annotated[float, Field(ge=0, le=1e4)]
-Rate = Annotated[float, Field(ge=1e3)]  # a second; so that gigabytes are not taken for bytes
+Seconds = Annotated[float, Field(ge=0, le=1e4, strict=True)]
+Rate = Annotated[
+    float, Field(ge=1e5, strict=True)
+]  # a second; so that gigabytes are not taken for bytes
 
 
 class Profile(BaseModel):
@@ -68,7 +70,7 @@ class Link(Profile):
     copy_bytes_per_s: Rate
     prepare_s: Seconds
     pause_s: Seconds
-    speed_while_copying: float = Field(gt=0, le=1)
+    speed_while_copying: float = Field(ge=0.01, le=1, strict=True)
 
 
 P = TypeVar("P", bound=Profile)

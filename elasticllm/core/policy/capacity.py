@@ -1,5 +1,6 @@
 """How many requests a second one group can take within the targets, and what runs out first."""
 
+from collections.abc import Callable, Mapping, Sequence
 from math import exp, inf, sqrt
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ MISSES = 0.01  # the share of requests that may be outside the targets
 TAIL = 2.3  # standard deviations that leave as many
 SHORT_OUTPUT = 1 / 3  # of the mean. Short outputs suffer most from other requests' prompts.
 LONG_PROMPT = 2.0  # standard deviations above the mean
+POOLING = 0.25  # 0.5 if groups shared one queue, and 0 if requests were sent at random
 CACHE, COMPUTE = "cache", "compute"
 
 
@@ -27,8 +29,21 @@ class Targets(NamedTuple):
 
 
 class Capacity(NamedTuple):
-    rate: float
+    """In requests a second."""
+
+    alone: float  # if they come at random
+    evened: float  # if each came just when there was room for it
     limit: str  # CACHE or COMPUTE
+
+    def times(self, factor: float) -> "Capacity":
+        return Capacity(factor * self.alone, factor * self.evened, self.limit)
+
+
+def total_rate(shape: Sequence[int], capacities: Mapping[int, Capacity]) -> float:
+    """A request goes to the least busy group, so the more groups, the more even each one's load."""
+    alone = sum([capacities[width].alone for width in shape])
+    evened = sum([capacities[width].evened for width in shape])
+    return float(evened - (evened - alone) / len(shape) ** POOLING)
 
 
 def when_idle(cost: StepCost, room: Room, mix: Mix) -> Targets:
@@ -41,39 +56,47 @@ def when_idle(cost: StepCost, room: Room, mix: Mix) -> Targets:
 
 
 def find_capacity(cost: StepCost, room: Room, mix: Mix, targets: Targets) -> Capacity:
-    """For requests that arrive at random, at a steady rate."""
     prompt_s, reading_s = mix.prompt * cost.token_s, mix.context * cost.context_s
     prompt_s2 = mix.prompt_squared * cost.token_s**2
     length, chunk_s = mix.context / mix.output, room.step_tokens * cost.token_s
-    may_wait_s = targets.first_token_s - when_idle(cost, room, mix).first_token_s
+    may_wait_s = max(0, min(targets.first_token_s, 1e6) - when_idle(cost, room, mix).first_token_s)
     short_life_s = max(2.0, SHORT_OUTPUT * mix.output) * targets.gap_s
 
-    def lacks(rate: float) -> str:
+    places = min(room.cache_tokens / length, room.seats)
+
+    def lacks(rate: float, chance: float) -> str:
+        """`chance` is 1 for random arrivals, and 0 for even ones."""
         # Prompts and cache reads take their share of the time, and steps fill the rest.
         gap_s = cost.fixed_s / (1 - rate * (prompt_s + reading_s))
         running = rate * mix.output * gap_s
-        crowd = running + sqrt(running)
-        if crowd > min(room.cache_tokens / length, room.seats):
-            return CACHE if room.cache_tokens / length < room.seats else COMPUTE
-        decode_s = cost.fixed_s + crowd * length * cost.context_s
-        # Prompts queue for their part of each step, as at a server with random service times.
-        stretch = 1 + decode_s / chunk_s
+        running += chance * sqrt(running)
+        if running > places:
+            return CACHE if places < room.seats else COMPUTE
+        decode_s = cost.fixed_s + running * length * cost.context_s
+        stretch = 1 + decode_s / chunk_s  # prompts get only part of each step
         busy = rate * prompt_s * stretch
-        if busy >= 1 or may_wait_s <= 0:
+        # The tail of the waits at one server with random service times.
+        waits = busy * exp(-2 * max(0, 1 - busy) * may_wait_s * prompt_s / (prompt_s2 * stretch))
+        if busy >= 1 or chance * waits > MISSES:
             return COMPUTE
-        if busy * exp(-2 * (1 - busy) * may_wait_s * prompt_s / (prompt_s2 * stretch)) > MISSES:
-            return COMPUTE
-        if decode_s + chunk_s > targets.gap_s:
-            prompts = rate * prompt_s + TAIL * sqrt(rate * prompt_s2 / short_life_s)
-            if prompts + decode_s / targets.gap_s > 1:
-                return COMPUTE
-        return ""
+        prompts = rate * prompt_s + chance * TAIL * sqrt(rate * prompt_s2 / short_life_s)
+        is_slow = decode_s + chunk_s > targets.gap_s and prompts + decode_s / targets.gap_s > 1
+        return COMPUTE if is_slow else ""
 
-    low, high, limit = 0.0, 1 / (prompt_s + reading_s), COMPUTE
-    for _ in range(10):
+    most = 1 / (prompt_s + reading_s)
+    alone, limit = _highest(lambda rate: lacks(rate, 1), most)
+    evened, _ = _highest(lambda rate: lacks(rate, 0), most)
+    if may_wait_s <= 0:  # long prompts are late however many such groups there are
+        evened = alone
+    return Capacity(alone, evened, limit)
+
+
+def _highest(lacks: Callable[[float], str], most: float) -> tuple[float, str]:
+    low, high, limit = 0.0, most, COMPUTE
+    for _ in range(9):
         middle = (low + high) / 2
         if lack := lacks(middle):
             high, limit = middle, lack
         else:
             low = middle
-    return Capacity(max(low, high / 2), limit)
+    return (low + high) / 2, limit

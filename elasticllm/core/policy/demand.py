@@ -1,6 +1,8 @@
 """What is asked of the model: the kind of requests, their rate, its trend and its bursts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import ceil, exp, inf, sqrt
 from typing import NamedTuple
 
@@ -8,6 +10,7 @@ from elasticllm.core.stats import Totals
 
 SPANS_S = (2.0, 8.0, 30.0, 120.0)  # of the moving averages
 NOISE = 2.0  # standard deviations by which chance alone lifts an average
+TREND_NOISE = 2.0  # the same for the difference of two
 MIX_S, MIX_REQUESTS = 120.0, 200  # the mix covers at least this time, and this many requests
 PERIODS = 60  # for how many of them bursts are remembered
 BURSTY = 2.0  # peaks this far above the mean come too fast to start workers for
@@ -44,12 +47,16 @@ class Period(NamedTuple):
     start: float
     arrivals: tuple[tuple[float, float], ...] = ()  # the rate, and the requests that came at it
     longest: int = 0  # in KV blocks
+    late: float = 0.0  # requests that missed a target
 
 
 class Peaks(NamedTuple):
     """Over the last `span_s`: the rates at or below which most and all but few requests came."""
 
     span_s: float = inf
+    is_bursty: bool = False
+    late_share: float = 0.0  # over all periods, whatever the span
+    recurring_late_share: float = 0.0  # the same without the worst burst
     most: float = 0.0
     all_but_few: float = 0.0
     longest: int = 0
@@ -59,34 +66,34 @@ class Peaks(NamedTuple):
 class Demand:
     counts: Counts = field(default_factory=Counts)  # older requests count for less
     sums: tuple[float, ...] = (0.0,) * len(SPANS_S)  # of requests, fading over each span
+    token_sums: tuple[float, ...] = (0.0,) * len(SPANS_S)  # the same of their prompts' tokens
     watched_s: float = 0.0
+    requests: float = 0.0  # in all that time
     periods: tuple[Period, ...] = ()
     peaks: Peaks = field(default_factory=Peaks)  # of the periods that have ended
 
     def after(
-        self, new: Counts, seconds: float, longest: int, *, period_s: float, hold_s: float
+        self, new: Counts, seconds: float, *, longest: int, late: float, period_s: float, hold_s: float
     ) -> "Demand":
         kept = exp(-min(seconds / MIX_S, new.requests / MIX_REQUESTS))
-        sums = tuple(
-            # As if the requests had come evenly since the last look, however long ago that was.
-            total * (left := exp(-seconds / span)) + new.requests * (1 - left) * span / seconds
-            for total, span in zip(self.sums, SPANS_S, strict=True)
-        )
         demand = Demand(
             counts=Counts(*[kept * old + gain for old, gain in zip(self.counts, new, strict=True)]),
-            sums=sums,
+            sums=_fade(self.sums, new.requests, seconds),
+            token_sums=_fade(self.token_sums, new.prompt_tokens, seconds),
             watched_s=self.watched_s + seconds,
+            requests=self.requests + new.requests,
         )
         *ended, last = self.periods or [Period(0.0)]
         arrivals = ((demand.rate, new.requests),) if new.requests else ()
-        last = Period(last.start, last.arrivals + arrivals, max(last.longest, longest))
+        last = Period(last.start, last.arrivals + arrivals, max(last.longest, longest), last.late + late)
         if demand.watched_s - last.start < period_s:
             return replace(demand, periods=(*ended, last), peaks=self.peaks)
         recent = ceil(hold_s / period_s)
         ended = [*ended, last][-max(PERIODS, recent) :]
-        peaks, mean = _find_peaks(ended, max(hold_s, PERIODS * period_s), demand.watched_s)
-        if peaks.all_but_few <= BURSTY * mean:
-            peaks, _ = _find_peaks(ended[-recent:], hold_s, demand.watched_s)
+        peaks = _find_peaks(ended, max(hold_s, PERIODS * period_s), demand.watched_s)
+        if not peaks.is_bursty:
+            lately = _find_peaks(ended[-recent:], hold_s, demand.watched_s)
+            peaks = lately._replace(is_bursty=False, late_share=peaks.late_share)
         return replace(demand, periods=(*ended, Period(demand.watched_s)), peaks=peaks)
 
     @property
@@ -103,27 +110,49 @@ class Demand:
         )
 
     @property
+    def is_known(self) -> bool:
+        """Whether the mix rests on requests enough, most of which have ended."""
+        return self.requests >= MIX_REQUESTS and self.watched_s >= MIX_S
+
+    @cached_property
     def rate(self) -> float:
         """Requests a second now. A short average counts only as far as it is beyond chance."""
-        averages = [self._average(index) for index in range(len(SPANS_S))]
+        averages = self._averages(self.sums)
         proven = max(mean - NOISE * error for mean, error in averages)
         return max(proven, min(averages[-1][0], averages[-2][0]))
 
     def forecast(self, ahead_s: float) -> float:
-        """The lasting rate, and the part of its rise that is beyond chance carried on."""
-        (fast, error), (slow, _) = self._average(-2), self._average(-1)
-        rise = max(0.0, fast - slow - NOISE * error) / (SPANS_S[-1] - SPANS_S[-2])
-        return min(fast, slow) + rise * (SPANS_S[-1] + ahead_s)
+        """The lasting rate, with its rise carried on. Prompts that grow count as more requests."""
+        rate = _carry_on(self._averages(self.sums), 1.0, ahead_s)
+        requests, tokens, squared, *_ = self.counts
+        if not tokens:
+            return rate
+        averages = self._averages([total * requests / tokens for total in self.token_sums])
+        return max(rate, _carry_on(averages, sqrt(squared * requests) / tokens, ahead_s))
 
-    def _average(self, index: int) -> tuple[float, float]:
-        """With its standard error."""
-        span = SPANS_S[index]
-        covered_s = span * (1 - exp(-max(self.watched_s, SPANS_S[0]) / span))
-        return self.sums[index] / covered_s, sqrt(self.sums[index] / 2) / covered_s
+    def _averages(self, sums: Sequence[float]) -> list[tuple[float, float]]:
+        """With their standard errors."""
+        watched_s = max(self.watched_s, SPANS_S[0])
+        covered = [span * (1 - exp(-watched_s / span)) for span in SPANS_S]
+        return [(n / s, sqrt(n / 2) / s) for n, s in zip(sums, covered, strict=True)]
 
 
-def _find_peaks(periods: list[Period], span_s: float, now: float) -> tuple[Peaks, float]:
-    """With the mean rate."""
+def _fade(sums: Sequence[float], gain: float, seconds: float) -> tuple[float, ...]:
+    """As if the gain had come evenly since the last look, however long ago that was."""
+    return tuple(
+        total * (left := exp(-seconds / span)) + gain * (1 - left) * span / seconds
+        for total, span in zip(sums, SPANS_S, strict=True)
+    )
+
+
+def _carry_on(averages: list[tuple[float, float]], spread: float, ahead_s: float) -> float:
+    """Each average lags by its span, so their difference is the trend, as far as beyond chance."""
+    *_, (fast, error), (slow, _) = averages
+    rise = max(0.0, fast - slow - TREND_NOISE * spread * error) / (SPANS_S[-1] - SPANS_S[-2])
+    return min(fast, slow) + rise * (SPANS_S[-1] + ahead_s)
+
+
+def _find_peaks(periods: list[Period], span_s: float, now: float) -> Peaks:
     arrivals = sorted((each for period in periods for each in period.arrivals), reverse=True)
     total = sum(requests for _, requests in arrivals)
 
@@ -134,6 +163,13 @@ def _find_peaks(periods: list[Period], span_s: float, now: float) -> tuple[Peaks
                 return rate
         return 0.0
 
-    longest = max(period.longest for period in periods)
-    peaks = Peaks(span_s, quantile(MOST), quantile(ALL_BUT_FEW), longest)
-    return peaks, total / (now - periods[0].start)
+    late = sorted(period.late for period in periods)
+    return Peaks(
+        span_s=span_s,
+        is_bursty=quantile(ALL_BUT_FEW) > BURSTY * total / (now - periods[0].start),
+        late_share=sum(late) / max(1.0, total),
+        recurring_late_share=sum(late[:-2]) / max(1.0, total),  # a burst may span two periods
+        most=quantile(MOST),
+        all_but_few=quantile(ALL_BUT_FEW),
+        longest=max(period.longest for period in periods),
+    )

@@ -1,11 +1,12 @@
 """The cheapest shape that meets the latency targets. It changes only for a clear reason."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from math import ceil
+from functools import cached_property
 
 from elasticllm.core.policy.actions import widths_of
+from elasticllm.core.policy.capacity import MISSES, total_rate
 from elasticllm.core.policy.limits import Limits
 from elasticllm.core.policy.observation import Observation
 from elasticllm.core.policy.outlook import Outlook
@@ -13,9 +14,12 @@ from elasticllm.core.spec import Spec
 from elasticllm.core.stats import ModelInfo
 
 Widths = tuple[int, ...]  # widest first
+Takes = Callable[[Widths], float]  # the requests a second that a shape can serve
 
 HEADROOM = 1.05  # that a new shape must have, so that noise does not call the old one back
 GAIN = 1.15  # in capacity, that makes it worth regrouping the same workers
+SPENT = 0.5  # the share of the allowed misses from which on no more are risked
+STRETCH = 0.5  # until then, how far from its capacity towards saturation a shape may be loaded
 QUEUE_S = 60.0  # in which a queue should be worked off
 
 
@@ -44,38 +48,66 @@ class Chooser:
         if not goal:
             shape = widths_of(group.layout for group in seen.up_to_date)
             goal = Goal(shape=shape, reason=f"{list(shape)} has served so far", since=seen.now)
-        peaks, stats = demand.peaks, [group.stats for group in seen.up_to_date]
-        lasting = demand.forecast(self.start_s) + sum(each.waiting for each in stats) / QUEUE_S
-        longest = max((each.kv_blocks_longest for each in stats), default=0)
-        recent = max(peaks.longest, demand.periods[-1].longest)
-        now, least = f"{lasting:.3g} requests/s are expected", max(lasting, peaks.most)
-        if peaks.most > lasting:
-            now = f"requests came at up to {peaks.most:.3g}/s"
-
-        if not self._is_allowed(goal.shape):
-            best, why = self._cheapest(least * HEADROOM, longest, goal.shape), "the bounds changed"
-        elif self._blocks(goal.shape[0]) < min(longest, self._blocks(self._steps[-1])):
-            best = self._cheapest(least * HEADROOM, longest, goal.shape)
-            why = f"a request needs {longest} KV blocks of {self._blocks(goal.shape[0])}"
-        elif (rate := self._rate(goal.shape)) < least:
-            best = self._cheapest(least * HEADROOM, recent, goal.shape)
-            if self._rate(best) <= rate * (1 if sum(best) > sum(goal.shape) else GAIN):
-                return goal
-            lack = self.outlook.capacities[goal.shape[-1]].limit
-            why = f"{now}, and {list(goal.shape)} is short of {lack} above {rate:.3g}"
-        else:
-            peak = max(lasting, peaks.all_but_few, demand.rate, *self._latest_rates)
-            is_early = seen.now - goal.since < self.spec.autoscaling.narrow_after_s
-            if is_early or demand.watched_s < peaks.span_s:
-                return goal
-            best = self._cheapest(peak * HEADROOM, recent, goal.shape)
-            if sum(best) >= sum(goal.shape) or self._rate(best) < peak * HEADROOM:
-                return goal
-            why = f"at most {peak:.3g} requests/s for {peaks.span_s:.0f} s"
-        if best == goal.shape:
+        choice = self._repair(goal.shape) or self._grow(goal.shape) or self._shrink(goal)
+        if not choice or choice[0] == goal.shape:
             return goal
-        reason = f"{why}; {list(best)} takes {self._rate(best):.3g}/s within the targets"
-        return Goal(shape=best, reason=reason, since=seen.now)
+        shape, why = choice
+        reason = f"{why}; {list(shape)} takes {self._rate(shape):.3g}/s within the targets"
+        return Goal(shape=shape, reason=reason, since=seen.now)
+
+    def _repair(self, shape: Widths) -> tuple[Widths, str] | None:
+        longest = max((group.stats.kv_blocks_longest for group in self.seen.up_to_date), default=0)
+        if not self._is_allowed(shape):
+            why = f"{list(shape)} is not within the bounds"
+        elif self._blocks(shape[0]) < min(longest, self._blocks(self._steps[-1])):
+            why = f"a request needs {longest} KV blocks of {self._blocks(shape[0])}"
+        else:
+            return None
+        peak = max(self._lasting, self.outlook.demand.peaks.most)
+        return self._cheapest(HEADROOM * peak, shape, self._rate), why
+
+    def _grow(self, shape: Widths) -> tuple[Widths, str] | None:
+        """Ahead of a lasting load. Bursts are past by then, so they count if they keep hurting."""
+        demand, takes = self.outlook.demand, self._rate(shape)
+        need, why = self._lasting, "{:.3g} requests/s are expected"
+        peaks, bearable = demand.peaks, takes
+        if peaks.is_bursty and peaks.recurring_late_share > MISSES and peaks.most > need:
+            need, why = peaks.most, "requests were late in bursts of {:.3g}/s"
+        elif peaks.late_share < SPENT * MISSES:
+            # There are misses to spare, so a load that only brings more of them can be sat out.
+            evened = sum(self.outlook.capacities[width].evened for width in shape)
+            bearable += STRETCH * (evened - takes)
+        is_proven = demand.is_known or peaks.late_share > MISSES or demand.periods[-1].late
+        if need <= bearable or not is_proven:
+            return None
+        best = self._cheapest(HEADROOM * need, shape, self._rate)
+        if self._rate(best) <= takes * (1 if sum(best) > sum(shape) else GAIN):
+            return None
+        lack = self.outlook.capacities[shape[-1]].limit
+        return best, f"{why.format(need)}, and {list(shape)} is short of {lack} above {takes:.3g}"
+
+    def _shrink(self, goal: Goal) -> tuple[Widths, str] | None:
+        """To what would have carried the recent peaks, even of the heaviest recent requests."""
+        demand, assured = self.outlook.demand, self.outlook.assured
+        is_early = self.seen.now - goal.since < self.spec.autoscaling.narrow_after_s
+        if is_early or demand.watched_s < demand.peaks.span_s:
+            return None
+        if sum(goal.shape) == self.limits.floor * max(1, self.spec.min_replicas):
+            return None
+
+        def takes(shape: Widths) -> float:
+            return total_rate(shape, assured)
+
+        peak = max(self._lasting, demand.peaks.all_but_few, demand.rate, *self._latest_rates)
+        best = self._cheapest(HEADROOM * peak, goal.shape, takes)
+        if sum(best) >= sum(goal.shape) or takes(best) < HEADROOM * peak:
+            return None
+        return best, f"at most {peak:.3g} requests/s for {demand.peaks.span_s:.0f} s"
+
+    @cached_property
+    def _lasting(self) -> float:
+        waiting = sum(group.stats.waiting for group in self.seen.up_to_date)
+        return self.outlook.demand.forecast(self.start_s) + waiting / QUEUE_S
 
     @property
     def _latest_rates(self) -> list[float]:
@@ -89,7 +121,7 @@ class Chooser:
         return self.model.kv_blocks_by_width[width - 1]
 
     def _rate(self, shape: Widths) -> float:
-        return sum(self.outlook.capacities[width].rate for width in shape)
+        return total_rate(shape, self.outlook.capacities)
 
     def _is_allowed(self, shape: Widths) -> bool:
         spec, limits = self.spec, self.limits
@@ -98,19 +130,19 @@ class Chooser:
         is_within = limits.floor <= shape[-1] and shape[0] <= limits.ceiling
         return is_within and sum(shape) <= limits.budget and self._filled(shape) == shape
 
-    def _cheapest(self, rate: float, longest: int, present: Widths) -> Widths:
+    def _cheapest(self, rate: float, present: Widths, takes: Takes) -> Widths:
         """If none takes that rate, the one that comes nearest."""
 
         def merit(shape: Widths) -> tuple[int, float]:
-            takes = self._rate(shape)
-            workers = sum(shape) if takes >= rate else self.limits.budget + 1
-            return -workers, takes * (GAIN if present and shape[-1] == present[-1] else 1)
+            workers = sum(shape) if takes(shape) >= rate else self.limits.budget + 1
+            return -workers, takes(shape) * (GAIN if present and shape[-1] == present[-1] else 1)
 
-        return max(self._candidates(rate, longest), key=merit)
+        return max(self._candidates(rate, takes), key=merit)
 
-    def _candidates(self, rate: float, longest: int) -> Iterator[Widths]:
+    def _candidates(self, rate: float, takes: Takes) -> Iterator[Widths]:
         """Like groups, since requests are spread evenly, but for one that holds the longest."""
         spec, budget, steps = self.spec, self.limits.budget, self._steps
+        longest = max(self.outlook.demand.peaks.longest, self.outlook.demand.periods[-1].longest)
         holding = next((width for width in steps if self._blocks(width) >= longest), steps[-1])
         # The link between nodes counts as slow until a group that had to span them has timed it.
         together = max(Counter(worker.node for worker in self.seen.usable).values(), default=0)
@@ -118,11 +150,12 @@ class Chooser:
             if width > max(holding, together) and not self.outlook.costs.links:
                 break
             first = max(width, holding)
-            more = ceil((rate - self._rate((first,))) / self._rate((width,)))
-            more = min(more, spec.max_replicas - 1, (budget - first) // width)
-            more = max(more, spec.min_replicas - 1, 0)
-            if first + more * width <= budget or width == steps[0]:
-                yield self._filled((first, *[width] * more))
+            shape = (first, *[width] * (spec.min_replicas - 1))
+            most = min(spec.max_replicas, 1 + (budget - first) // width)
+            while len(shape) < most and takes(shape) < rate:
+                shape += (width,)
+            if sum(shape) <= budget:
+                yield self._filled(shape)
 
     def _filled(self, shape: Widths) -> Widths:
         """A fixed total is all put to work: as more such groups, and then as width."""

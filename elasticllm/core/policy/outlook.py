@@ -5,18 +5,19 @@ from dataclasses import dataclass, field, replace
 from math import exp, inf
 
 from elasticllm.core.options import DEFAULT_MAX_NUM_SEQS
-from elasticllm.core.policy.capacity import Capacity, Room, Targets, find_capacity, when_idle
+from elasticllm.core.policy.capacity import Capacity, Room, Targets, find_capacity, total_rate, when_idle
 from elasticllm.core.policy.costs import Costs
-from elasticllm.core.policy.demand import Counts, Demand
+from elasticllm.core.policy.demand import PERIODS, Counts, Demand
 from elasticllm.core.policy.observation import Observation, Replica
-from elasticllm.core.policy.record import Record, count_late
+from elasticllm.core.policy.record import RATIO, Record, count_late
 from elasticllm.core.spec import Spec
 from elasticllm.core.stats import ModelInfo, Totals
 
 STEP_TOKENS = {"cpu": 512, "cuda": 8192}  # the workers' default max_num_batched_tokens
 REFRESH_S = 10.0
-HOLD_STARTS = 5  # a worker is kept for this many times as long as it takes to get another
+HOLD_STARTS = 10  # a worker is kept for this many times as long as it takes to get another
 UNTRIED = 0.9  # the share of its calculated capacity that a width is trusted with before it has run
+UNPROVEN = 0.8  # the same for shrinking, until a higher load has been served in time
 OUT_OF_REACH = 1.5  # a target that even an idle group misses is taken as this many times its best
 LINGER_S = 10.0  # a burst's misses are counted some time after it
 
@@ -30,6 +31,8 @@ class Outlook:
     refreshed_at: float = -inf
     calculated: Mapping[int, Capacity] = field(default_factory=dict)  # of one group, by width
     capacities: Mapping[int, Capacity] = field(default_factory=dict)  # corrected by the record
+    lowest: Mapping[int, Capacity] = field(default_factory=dict)  # calculated, as the mix has varied
+    assured: Mapping[int, Capacity] = field(default_factory=dict)  # the same, corrected
 
     def after(
         self,
@@ -53,7 +56,8 @@ class Outlook:
         demand = self.demand.after(
             counts,
             seconds,
-            max((group.stats.kv_blocks_longest for group in groups), default=0),
+            longest=max((group.stats.kv_blocks_longest for group in groups), default=0),
+            late=late,
             period_s=max(1.0, rules.narrow_after_s),
             hold_s=max(1.0, rules.narrow_after_s, HOLD_STARTS * start_s),
         )
@@ -61,7 +65,7 @@ class Outlook:
         if groups and all(group.width in self.calculated for group in groups):
             if sum(group.stats.waiting for group in groups) <= len(groups):
                 load *= exp(-seconds / LINGER_S)
-            load = max(load, demand.rate / sum(self.calculated[g.width].rate for g in groups))
+            load = max(load, demand.rate / total_rate([g.width for g in groups], self.calculated))
             if rules.has_targets and (counts.started or late) and not seen.changing:
                 width = groups[0].width
                 if all(group.width == width for group in groups):
@@ -96,13 +100,26 @@ class Outlook:
         calculated = {width: find_capacity(*group, mix, targets) for width, group in groups.items()}
         record = self.record.faded(now - self.refreshed_at)
         corrections = record.corrections(widths)
-        capacities = {
-            width: Capacity(rate * corrections[width] * (1 if width in measured else UNTRIED), lack)
-            for width, (rate, lack) in calculated.items()
-        }
+        trust = {w: corrections[w] * (1 if w in measured else UNTRIED) for w in widths}
+        sure = max(UNPROVEN, RATIO * record.proven())
+        # A low fades as its mix recedes, and none is kept from before there was much to go by.
+        kept = exp((self.refreshed_at - now) / (PERIODS * max(1.0, spec.autoscaling.narrow_after_s)))
+        lows = self.lowest if self.demand.is_known else {}
+        lowest = {w: _low(lows.get(w, each), each, kept) for w, each in calculated.items()}
         return replace(
-            self, record=record, refreshed_at=now, calculated=calculated, capacities=capacities
+            self,
+            record=record,
+            refreshed_at=now,
+            calculated=calculated,
+            capacities={width: calculated[width].times(trust[width]) for width in widths},
+            lowest=lowest,
+            assured={width: lowest[width].times(min(trust[width], sure)) for width in widths},
         )
+
+
+def _low(old: Capacity, new: Capacity, kept: float) -> Capacity:
+    alone = new.alone - kept * max(0.0, new.alone - old.alone)
+    return Capacity(alone, new.evened - kept * max(0.0, new.evened - old.evened), new.limit)
 
 
 def _targets(spec: Spec) -> Targets:

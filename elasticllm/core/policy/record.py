@@ -51,6 +51,12 @@ class Record:
         cuts = {w: _best_cut(self.credits[w], common) for w in widths if w in self.credits}
         return {width: RATIO ** (cuts.get(width, common) - BINS) for width in widths}
 
+    def proven(self) -> float:
+        """The highest load at which enough requests have been on time to count for anything."""
+        credits = [sum(each) for each in zip(*self.credits.values(), strict=True)]
+        above = accumulate(reversed(credits))
+        return next((RATIO ** (BINS - i) for i, total in enumerate(above) if total > 1), 0.0)
+
 
 def _best_cut(credits: Sequence[float], expected: int) -> int:
     """The last bin of the run that has the most credit in all."""

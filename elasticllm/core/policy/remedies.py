@@ -83,4 +83,4 @@ class Remedies(Thresholds):
         capacities = self.history.outlook.capacities
         if width not in capacities or other not in capacities:
             return False
-        return capacities[width].rate / width > CLEARLY * capacities[other].rate / other
+        return capacities[width].evened / width > CLEARLY * capacities[other].evened / other

@@ -116,7 +116,9 @@ class Steps:
             self._hold(target, workers)
             return
         self._take(workers)
-        peers = [worker for r in seen.replicas if r.is_steady for worker in r.staying]
+        # Being copied from slows a group, so the least busy comes first.
+        sources = sorted(seen.replicas, key=lambda r: r.stats.running + r.stats.waiting)
+        peers = [worker for r in sources if r.is_steady for worker in r.staying]
         peers += [worker for worker in self.pool if worker.shards]
         self.actions.append(
             Form(

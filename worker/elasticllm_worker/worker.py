@@ -7,6 +7,7 @@ import threading
 import time
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
@@ -32,6 +33,7 @@ from elasticllm_worker.memory.store import Cache
 from elasticllm_worker.peers import Peers
 from elasticllm_worker.reshape.lease import Lease
 from elasticllm_worker.reshape.regroup_lease import RegroupLease
+from elasticllm_worker.reshape.warm_up import warm_up_reshapes
 from elasticllm_worker.sleep.sleeper import Sleeper
 from elasticllm_worker.transfer.chunked import Receiver
 from elasticllm_worker.transfer.items import Cargo
@@ -105,7 +107,10 @@ class Worker:
                 model.use(overlays)
                 membership.warm_up()
                 self._membership = membership
-                self._hold(shards, peers)
+                with ThreadPoolExecutor(1, "warm-up") as beside:
+                    warming = beside.submit(warm_up_reshapes, model)
+                    self._hold(shards, peers)
+                    warming.result()
                 logger.info("loaded %s", model.info)
             except BaseException:
                 self._membership = None

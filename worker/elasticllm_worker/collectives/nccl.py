@@ -36,6 +36,13 @@ def _call(name: str, *arguments: Any) -> None:
         raise UnavailableError(f"{name} failed with status {status}: {cause}")
 
 
+def load_kernels(device: torch.device) -> None:
+    """A process's first communicator does that, even one of a single rank."""
+    handle, gpus = ctypes.c_void_p(), (ctypes.c_int * 1)(device.index)
+    _call("ncclCommInitAll", ctypes.byref(handle), 1, gpus)
+    _call("ncclCommDestroy", handle)
+
+
 class NcclCommunicator(Communicator):
     def __init__(self, rendezvous: Rendezvous, rank: int, width: int, device: torch.device) -> None:
         torch.cuda.set_device(device)

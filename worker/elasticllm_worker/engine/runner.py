@@ -1,6 +1,7 @@
 """Runs plans on one worker's shards. Every member of a group makes the same calls in one order."""
 
 import time
+from math import inf
 from statistics import median
 
 import torch
@@ -43,7 +44,7 @@ class Runner:
         self._inputs = StepInputs(model.device, model.limits)
         use_graphs = model.info.device == "cuda" and not model.options.enforce_eager
         self._graphs = Graphs() if use_graphs else None
-        self._steps = 0
+        self._steps, self.stepped_at = 0, -inf
         self.all_reduce_s = self.all_reduce_token_s = 0.0
         model.device.wait()  # another thread will use the buffers
 
@@ -54,7 +55,7 @@ class Runner:
 
     def forward(self, plan: StepPlan) -> Tensor:
         """Return the logits of the plan's rows, over the whole vocabulary."""
-        self._steps += 1
+        self._steps, self.stepped_at = self._steps + 1, time.monotonic()
         if self._steps == LINK_TIMING_STEP and len(self._vocabularies) > 1:
             self._time_link()
         self._model.store.swap(plan.swaps, self._heads)

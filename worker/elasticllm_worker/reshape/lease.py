@@ -1,9 +1,11 @@
 """One worker's side of a reshape. However it ends, `finish` leaves one whole layout, or none."""
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from math import inf
 
 from elasticllm.core.errors import ConflictError, ElasticLLMError, FailedPreconditionError
 from elasticllm.core.layout import Layout
@@ -18,6 +20,9 @@ from elasticllm_worker.peers import Peers
 from elasticllm_worker.transfer.chunked import Receiver
 from elasticllm_worker.transfer.items import Cargo, check_model, copy_within
 from elasticllm_worker.transfer.staged import Staging
+
+SERVING_S = 0.1  # since its last step, a worker counts as serving
+BREATHER_S = 0.003  # between two fills of a staging buffer, so that its steps keep their speed
 
 
 class Lease:
@@ -107,6 +112,12 @@ class Lease:
             self.epoch.threads = host.thread_count(list(request.host_ids).count(host.host_id()))
             self.epoch.connect(self._membership.model, bank)
 
+    def stage(self, request: pb.StageRequest) -> None:
+        stepped_at = self._old.runner.stepped_at if self._old else -inf
+        if not request.HasField("export") and time.monotonic() - stepped_at < SERVING_S:
+            time.sleep(BREATHER_S)
+        self.staging.fill(request)
+
     def pull(self, source: str, cargo: Cargo) -> int:
         """Return the bytes that came from another worker. No `source` means this one."""
         if not source:
@@ -150,11 +161,11 @@ class Lease:
         if unused := self._old if self._committed else self.epoch:
             self._membership.retire(unused)
         self._settle()
+        self.staging.close()
         return True
 
     def _let_go(self) -> None:
-        """Of what only the reshape needed. No call uses it any more."""
-        self.staging.close()
+        """Of the group that this worker led. No call uses the lease any more."""
 
     def _settle(self) -> None:
         membership = self._membership

@@ -75,7 +75,6 @@ class RegroupLease(Lease):
         super()._adopt(epoch, leader)
 
     def _let_go(self) -> None:
-        super()._let_go()
         if self._source:
             self._source.hand_over(None)
             self._source.close()

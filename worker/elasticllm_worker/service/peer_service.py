@@ -43,7 +43,7 @@ class PeerService(PeerServicer):
 
     def Stage(self, request: pb.StageRequest, context: Context) -> pb.Done:
         with self._worker.leased(request.reshape_id) as lease:
-            lease.staging.fill(request)
+            lease.stage(request)
         return pb.Done()
 
     def Carry(self, request: pb.CarryRequest, context: Context) -> worker_pb2.AppendShardsResponse:

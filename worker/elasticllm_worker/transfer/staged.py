@@ -86,5 +86,6 @@ class Staging:
         self._model.device.wait()
 
     def close(self) -> None:
-        while self._buffers:
-            self._buffers.popitem()[1].close()
+        """The driver frees a buffer only between steps, for which the release need not wait."""
+        for buffer in self._buffers.values():
+            threading.Thread(target=buffer.close, name="unstage", daemon=True).start()

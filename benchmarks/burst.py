@@ -50,9 +50,7 @@ def main(serve: str, max_tp: int, trace: Path | None, out: Path) -> None:
         f"width {n}": f"--min-tp {n} --max-tp {n} --no-autoscale" for n in range(1, max_tp + 1)
     }
     servers["elastic"] = f"--max-tp {max_tp}"
-    print(
-        "| server | p99 queueing | p99 first token | p99 end to end | refused | width | worker time |"
-    )
+    print("| server | p99 queueing | p99 first token | p99 end to end | refused | width | cost |")
     for name, flags in servers.items():
         path = out / f"{name.replace(' ', '-')}.json"
         path.unlink(missing_ok=True)

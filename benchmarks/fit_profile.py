@@ -2,8 +2,8 @@
 
 python -m benchmarks.fit_profile 8b.json 1b.json --out h100.gpu.json
 
-With models of two sizes it can tell a layer's fixed cost from that of reading its weights, and so
-carries over to other models better.
+With models of two sizes it can tell a layer's other costs from those of its weights, and so carries
+over to other models better.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from elasticllm.simulate.costs import product_seconds
 from elasticllm.simulate.hardware import Gpu
 from elasticllm.simulate.setup import BATCHED_TOKENS
 
-POINTS = {"cuda": (1, 32, 128, 256, 512, 8192), "cpu": (1, 2, 3, 4, 8, 16, 32, 64, 128, 512)}
+POINTS = {"cuda": (1, 32, 128, 256, 512, 1024, 8192), "cpu": (1, 2, 3, 4, 8, 16, 32, 64, 128, 512)}
 LAUNCH_BOUND_TOKENS = 16  # a prompt whose step takes a GPU less time than its host
 
 
@@ -41,7 +41,11 @@ class Measured:
             for point in points
         ]
         flops = pairs * 4 * model.layers * model.heads * model.head_dim
-        return np.array([*gigabytes, context * model.kv_values * item, flops, model.layers, rows])
+        kv_bytes, activations = (
+            context * model.kv_values * item,
+            tokens * model.layers * model.hidden,
+        )
+        return np.array([*gigabytes, kv_bytes, flops, rows, model.layers, activations])
 
     def equations(self) -> list[tuple[str, np.ndarray, float]]:
         found = [
@@ -77,8 +81,9 @@ def fit(runs: list[Measured], name: str) -> Gpu:
     ]
     labels, amounts, seconds = map(np.array, zip(*equations, strict=True))
     used = amounts.any(axis=0)
-    used[-2] = len({run.model.mlp_params / run.model.layers for run in runs}) > 1
-    *products, per_byte, per_flop, layer_s, request_s = prices = solve(amounts, seconds, used)
+    used[-2:] = len({run.model.mlp_params / run.model.layers for run in runs}) > 1
+    prices = solve(amounts, seconds, used)
+    *products, per_byte, per_flop, request_s, layer_s, activation_s = prices
     for label, real, fitted in zip(labels, seconds, amounts @ prices, strict=True):
         print(f"{label}: {real * 1000:.2f} ms, fitted {fitted / real - 1:+.1%}")
     if not (per_byte and per_flop):
@@ -87,6 +92,7 @@ def fit(runs: list[Measured], name: str) -> Gpu:
         "kv_bytes_per_s": 1 / per_byte,
         "attention_flops": 1 / per_flop,
         "layer_s": layer_s,
+        "activation_s": activation_s,
         "request_s": request_s,
         "launch_layer_s": mean(run.launch_s / run.model.layers for run in runs),
         "client_s": mean(run.client_s for run in runs),

@@ -18,6 +18,7 @@ from pathlib import Path
 from benchmarks import day
 from benchmarks.shapes import SHAPES
 from elasticllm.core.options import EngineOptions
+from elasticllm.replay.results import format_shape
 from elasticllm.replay.summary import format_share
 from elasticllm.replay.trace import read_trace
 from elasticllm.replay.workload import scale_trace
@@ -25,7 +26,7 @@ from elasticllm.simulate.architecture import parse_architecture
 from elasticllm.simulate.compare import Comparison, best
 from elasticllm.simulate.demand import Demand, Targets
 from elasticllm.simulate.hardware import Gpu, Link, read_profile
-from elasticllm.simulate.outcome import figures_of, format_shape
+from elasticllm.simulate.outcome import figures_of
 from elasticllm.simulate.run import Run, Simulation
 from elasticllm.simulate.setup import Setup
 
@@ -72,7 +73,9 @@ class Cell:
         )
         gpus = day.PEAK_GPUS if self._is_day else TRACE_GPUS
         self._comparison = Comparison(simulation=simulation, max_gpus=gpus)
-        inputs = (setup.model, setup.gpu, setup.link, setup.options, simulation.targets, gpus)
+        prices = setup.gpu.model_dump(exclude={"source", "measured"})
+        prices |= setup.link.model_dump(include={"all_reduce_s", "all_reduce_bytes_per_s"})
+        inputs = (setup.model, prices, setup.info, setup.limits, simulation.targets, gpus)
         digest = hashlib.sha256(repr(inputs).encode() + b"".join(map(Path.read_bytes, paths)))
         self._stem = args.cache / f"{str(case).replace(' ', '-')}-{digest.hexdigest()[:8]}"
 

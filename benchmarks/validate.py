@@ -56,7 +56,8 @@ def main(paths: list[Path], profile: str) -> None:
     print(f"| model | workload | {' | '.join(rows[0][1])} |")
     for name, real, ours in rows:
         cells = (
-            f"{value:,.{value < 1000 and 2}f}, {ours[k] / value:.2f}×" for k, value in real.items()
+            f"{value:,.{2 * int(value < 100)}f}, {ours[k] / value:.2f}×"
+            for k, value in real.items()
         )
         print(f"| {name} | {' | '.join(cells)} |")
     worst = max(abs(ours[key] / real[key] - 1) for _, real, ours in rows for key in HELD_TO)

@@ -126,7 +126,7 @@ def watch(replay: subprocess.Popen[str], http: httpx.Client) -> None:
 
 def describe_reshape(reshape: dict[str, Any]) -> str:
     return (
-        f"RESHAPE {reshape['from'][0]} -> {reshape['to'][0]}: tokens paused for "
+        f"RESHAPE {reshape['from']} -> {reshape['to']}: tokens paused for "
         f"{reshape['pause_s'] * 1000:.1f} ms, {reshape['bytes_moved'] / 2**20:.0f} MiB moved "
         f"in {reshape['duration_s']:.1f} s\n{'':8}({reshape['reason']})"
     )

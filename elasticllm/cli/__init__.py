@@ -1,5 +1,6 @@
 """The `elasticllm` command. A subcommand is the function of its name in the module of its name."""
 
+import io
 import sys
 from importlib import import_module
 
@@ -40,6 +41,8 @@ def build_app(commands: tuple[str, ...] = COMMANDS) -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a terminal may know only ASCII
     # Only the command that runs is imported, so that a worker does not pay for the gateway.
     chosen = tuple(name for name in sys.argv[1:2] if name in COMMANDS)
     try:

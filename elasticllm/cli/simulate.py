@@ -23,14 +23,14 @@ from elasticllm.core.errors import InvalidArgumentError
 from elasticllm.core.options import EngineOptions
 from elasticllm.core.spec import POLICIES, TARGET_RANGE_S
 from elasticllm.replay.output import check_writable
-from elasticllm.replay.results import Settings, write_results
+from elasticllm.replay.results import Settings, format_shape, write_results
 from elasticllm.replay.workload import Workload
 from elasticllm.simulate.architecture import read_architecture
 from elasticllm.simulate.compare import Comparison, best
 from elasticllm.simulate.demand import Demand, Targets
 from elasticllm.simulate.fleet import Shape
 from elasticllm.simulate.hardware import Gpu, Link, read_profile
-from elasticllm.simulate.outcome import Figures, figures_of, format_shape, results_of
+from elasticllm.simulate.outcome import Figures, figures_of, results_of
 from elasticllm.simulate.run import Run, Simulation
 from elasticllm.simulate.setup import Setup
 from elasticllm.simulate.table import print_inputs, print_runs, verdict

@@ -20,6 +20,7 @@ from elasticllm.replay.summary import format_seconds, outcomes
 _BLUE, _GREEN, _ORANGE, _RED, _GREY = "#0072b2", "#009e73", "#e69f00", "#d55e00", "#666666"
 _LABELS = ("Width", "Cache usage", "Arrivals / s", "Latency (s)")
 _MOST_LABELLED_RESHAPES = 8
+_LABEL_LINES, _LETTER_INCHES = 3, 0.062
 _MOST_VECTOR_POINTS = 1000
 
 
@@ -52,6 +53,7 @@ def draw_runs(runs: Mapping[str, Results]) -> Figure:
     )
     longest = max(1, *(end - start for start, end in (run.span for run in runs.values())))
     bins = _arrival_bins(longest)
+    letter_s = longest * _LETTER_INCHES / (0.85 * figure.get_figwidth() / len(runs))
     for (width, cache, arrivals, latency), (name, run) in zip(grid.T, runs.items(), strict=True):
         start = run.span[0]
         title = (textwrap.fill(line, 60) for line in (name, outcomes(run)))
@@ -59,7 +61,7 @@ def draw_runs(runs: Mapping[str, Results]) -> Figure:
         _draw_samples(width, cache, run, start)
         _draw_arrivals(arrivals, run, start, bins)
         _draw_latencies(latency, run, start)
-        _mark_reshapes([width, cache, arrivals, latency], run, start, longest)
+        _mark_reshapes([width, cache, arrivals, latency], run, start, longest, letter_s)
         latency.set_xlabel("Time (s)")
     for axes, label in zip(grid[:, 0], _LABELS, strict=True):
         axes.set_ylabel(label)
@@ -114,19 +116,31 @@ def _draw_latencies(axes: Axes, run: Results, start: float) -> None:
         key.set_markersize(6)
 
 
-def _mark_reshapes(column: list[Axes], run: Results, start: float, longest: float) -> None:
+def _mark_reshapes(
+    column: list[Axes], run: Results, start: float, longest: float, letter_s: float
+) -> None:
+    """A label goes on the first line that has room for it. The page's table has them all."""
     few = len(run.reshapes) <= _MOST_LABELLED_RESHAPES
-    for index, reshape in enumerate(run.reshapes):
+    line_ends = [-math.inf] * _LABEL_LINES
+    for reshape in sorted(run.reshapes, key=lambda reshape: reshape.time):
         moment = reshape.time - start
         for axes in column if few else column[:1]:
-            axes.axvline(moment, color=_GREY, linestyle="--", linewidth=0.7, zorder=1)
-        if few:
-            late = moment > 0.7 * longest
+            axes.axvline(
+                moment, color=_GREY, linestyle="--", linewidth=0.7 if few else 0.3, zorder=1
+            )
+        text = reshape.change
+        text += f", pause {format_seconds(reshape.pause_s)}" if reshape.pause_s else ""
+        length = (len(text) + 1) * letter_s
+        late = moment + length > 1.03 * longest
+        left = moment - length if late else moment
+        line = next((n for n, end in enumerate(line_ends) if end <= left), None)
+        if few and line is not None:
+            line_ends[line] = left + length
             column[0].annotate(
-                f"{reshape.change}, pause {format_seconds(reshape.pause_s)}",
+                text,
                 (moment, 1),
                 xycoords=("data", "axes fraction"),
-                xytext=(-3 if late else 3, -2 - 11 * (index % 3)),  # neighbours on other lines
+                xytext=(-3 if late else 3, -2 - 11 * line),
                 textcoords="offset points",
                 horizontalalignment="right" if late else "left",
                 verticalalignment="top",

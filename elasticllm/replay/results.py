@@ -1,6 +1,8 @@
 """The results file. Users' scripts read it, so keys are only ever added: see docs/replay.md."""
 
 import json
+from collections.abc import Iterable
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -22,6 +24,12 @@ PER_REQUEST = (
     *("arrival_times", "e2e_latencys", "queueing_latencys", "serving_latencys"),
     *("first_token_latencys", "longest_token_gaps", "input_lengths", "output_lengths"),
 )
+
+
+def format_shape(shape: Iterable[int]) -> str:
+    """4+2×1 is one group of four and two of one."""
+    runs = ((width, len(list(same))) for width, same in groupby(shape))
+    return "+".join(f"{count}×{width}" if count > 1 else str(width) for width, count in runs) or "0"
 
 
 class _Record(BaseModel):
@@ -49,8 +57,7 @@ class Reshape(_Record):
 
     @property
     def change(self) -> str:
-        shapes = (self.from_shape, self.to_shape)
-        return " → ".join("+".join(map(str, shape)) or "0" for shape in shapes)
+        return f"{format_shape(self.from_shape)} → {format_shape(self.to_shape)}"
 
 
 class Results(_Record):
@@ -132,7 +139,7 @@ def read_results(path: Path) -> Results:
         raise InvalidArgumentError(f"cannot read the results {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise InvalidArgumentError(
-            f"{path} is not JSON ({error}): give a file that `elasticllm replay` wrote"
+            f"{path} is not JSON ({error}): give a file that `replay` or `simulate` wrote"
         ) from None
     if not isinstance(data, dict):
         raise InvalidArgumentError(f"{path} must hold one JSON object, with the results' keys")

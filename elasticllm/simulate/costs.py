@@ -35,6 +35,7 @@ class StepCosts:
         all_reduces = latency + self.all_reduce_token_s * counts
         by_tokens = products * (model.attention_params + model.mlp_params)
         by_tokens += all_reduces * self.all_reduces + gpu.layer_s * model.layers
+        by_tokens += gpu.activation_s * model.layers * model.hidden * share * counts
         # The logits are gathered, and the sampled tokens broadcast.
         by_rows = products * model.head_params + gpu.request_s * counts
         by_rows += 2 * latency + per_value * model.vocab * counts

@@ -22,7 +22,7 @@ class Profile(BaseModel):
     KIND: ClassVar[str]
 
     format_version: Literal[1] = 1
-    name: str
+    name: str = Field(pattern=r"^\P{Cc}+$")  # it is printed
     source: str = ""  # where its figures come from
     measured: tuple[str, ...] = ()  # the keys that were; all others are assumed
 
@@ -56,6 +56,7 @@ class Gpu(Profile):
     kv_bytes_per_s: Rate
     attention_flops: Rate
     layer_s: Seconds = 0
+    activation_s: Seconds = 0
     request_s: Seconds = 0
     launch_layer_s: Seconds = 0
     client_s: Seconds = 0

@@ -1,7 +1,6 @@
 """A run as figures for a table, and as the results file that `replay` writes too."""
 
 from dataclasses import dataclass
-from itertools import groupby
 
 import numpy as np
 
@@ -25,12 +24,6 @@ class Figures:
     end_to_end_s: Percentiles
     refused: int
     changes: int
-
-
-def format_shape(shape: Shape) -> str:
-    """4+2×1 is one group of four and two of one."""
-    runs = ((width, len(list(same))) for width, same in groupby(shape))
-    return "+".join(f"{count}×{width}" if count > 1 else str(width) for width, count in runs)
 
 
 def figures_of(run: Run) -> Figures:

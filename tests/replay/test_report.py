@@ -85,6 +85,19 @@ def test_the_figure_draws_the_data_from_the_start_of_the_run():
     assert points["failed"][0][0] == 3.5
 
 
+def test_the_labels_of_close_reshapes_do_not_cover_each_other():
+    reshape = {"from": [1] * 8, "to": [4, 2, 1, 1], "reason": "", "pause_s": 0.008}
+    reshape |= {"duration_s": 1, "bytes_moved": 1}
+    reshapes = [reshape | {"time": 1000 + time} for time in (0.2, 1.5, 1.6, 1.7, 1.8, 3.7, 3.9)]
+    figure = draw_runs(dict.fromkeys("abc", Results(**BASE, reshapes=reshapes)))
+    figure.draw_without_rendering()
+    labels = figure.axes[0].texts
+    assert len(labels) >= 3
+    assert labels[0].get_text() == "8×1 → 4+2+2×1, pause 8.0 ms"
+    boxes = [label.get_window_extent() for label in labels]
+    assert [box.count_overlaps(boxes) for box in boxes] == [1] * len(boxes)
+
+
 def test_a_page_shows_runs_side_by_side_and_needs_no_other_file(cli):
     failure = {"arrival_time": 1001, "status": 500, "message": "<b>broken</b>"}
     other = save("$a_$ <i>.json", BASE | {"failures": [failure]})

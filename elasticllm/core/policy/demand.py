@@ -43,15 +43,23 @@ class Counts(NamedTuple):
         return Counts(*[value + gain for value, gain in zip(self, gains, strict=True)])
 
 
+class Arrivals(NamedTuple):
+    """Between two looks."""
+
+    weighted_rate: float
+    requests: float
+    weight: float
+
+
 class Period(NamedTuple):
     start: float
-    arrivals: tuple[tuple[float, float], ...] = ()  # the rate, and the requests that came at it
+    arrivals: tuple[Arrivals, ...] = ()
     longest: int = 0  # in KV blocks
     late: float = 0.0  # requests that missed a target
 
 
 class Peaks(NamedTuple):
-    """Over the last `span_s`: the rates at or below which most and all but few requests came."""
+    """Over the last `span_s`: the weighted rates within which most and all but few came."""
 
     span_s: float = inf
     is_bursty: bool = False
@@ -73,8 +81,17 @@ class Demand:
     peaks: Peaks = field(default_factory=Peaks)  # of the periods that have ended
 
     def after(
-        self, new: Counts, seconds: float, *, longest: int, late: float, period_s: float, hold_s: float
+        self,
+        new: Counts,
+        seconds: float,
+        *,
+        weight: float,
+        longest: int,
+        late: float,
+        period_s: float,
+        hold_s: float,
     ) -> "Demand":
+        """`weight` is the work of a request as they are now. It lets rates of any time compare."""
         kept = exp(-min(seconds / MIX_S, new.requests / MIX_REQUESTS))
         demand = Demand(
             counts=Counts(*[kept * old + gain for old, gain in zip(self.counts, new, strict=True)]),
@@ -84,8 +101,12 @@ class Demand:
             requests=self.requests + new.requests,
         )
         *ended, last = self.periods or [Period(0.0)]
-        arrivals = ((demand.rate, new.requests),) if new.requests else ()
-        last = Period(last.start, last.arrivals + arrivals, max(last.longest, longest), last.late + late)
+        arrivals = (
+            (Arrivals(weight * demand.rate, new.requests, weight),) if weight * new.requests else ()
+        )
+        last = Period(
+            last.start, last.arrivals + arrivals, max(last.longest, longest), last.late + late
+        )
         if demand.watched_s - last.start < period_s:
             return replace(demand, periods=(*ended, last), peaks=self.peaks)
         recent = ceil(hold_s / period_s)
@@ -154,19 +175,20 @@ def _carry_on(averages: list[tuple[float, float]], spread: float, ahead_s: float
 
 def _find_peaks(periods: list[Period], span_s: float, now: float) -> Peaks:
     arrivals = sorted((each for period in periods for each in period.arrivals), reverse=True)
-    total = sum(requests for _, requests in arrivals)
+    total = sum(requests for _, requests, _ in arrivals)
 
     def quantile(share: float) -> float:
         above = 0.0
-        for rate, requests in arrivals:
+        for rate, requests, _ in arrivals:
             if (above := above + requests) > (1 - share) * total:
                 return rate
         return 0.0
 
     late = sorted(period.late for period in periods)
+    mean = sum(requests * weight for _, requests, weight in arrivals) / (now - periods[0].start)
     return Peaks(
         span_s=span_s,
-        is_bursty=quantile(ALL_BUT_FEW) > BURSTY * total / (now - periods[0].start),
+        is_bursty=quantile(ALL_BUT_FEW) > BURSTY * mean,
         late_share=sum(late) / max(1.0, total),
         recurring_late_share=sum(late[:-2]) / max(1.0, total),  # a burst may span two periods
         most=quantile(MOST),

@@ -63,7 +63,7 @@ class Chooser:
             why = f"a request needs {longest} KV blocks of {self._blocks(shape[0])}"
         else:
             return None
-        peak = max(self._lasting, self.outlook.demand.peaks.most)
+        peak = max(self._lasting, self.outlook.demand.peaks.most / self.outlook.weight)
         return self._cheapest(HEADROOM * peak, shape, self._rate), why
 
     def _grow(self, shape: Widths) -> tuple[Widths, str] | None:
@@ -71,8 +71,9 @@ class Chooser:
         demand, takes = self.outlook.demand, self._rate(shape)
         need, why = self._lasting, "{:.3g} requests/s are expected"
         peaks, bearable = demand.peaks, takes
-        if peaks.is_bursty and peaks.recurring_late_share > MISSES and peaks.most > need:
-            need, why = peaks.most, "requests were late in bursts of {:.3g}/s"
+        bursts = peaks.most / self.outlook.weight
+        if peaks.is_bursty and peaks.recurring_late_share > MISSES and bursts > need:
+            need, why = bursts, "requests were late in bursts of {:.3g}/s"
         elif peaks.late_share < SPENT * MISSES:
             # There are misses to spare, so a load that only brings more of them can be sat out.
             evened = sum(self.outlook.capacities[width].evened for width in shape)
@@ -98,7 +99,8 @@ class Chooser:
         def takes(shape: Widths) -> float:
             return total_rate(shape, assured)
 
-        peak = max(self._lasting, demand.peaks.all_but_few, demand.rate, *self._latest_rates)
+        past = max([demand.peaks.all_but_few, *self._latest_rates]) / self.outlook.weight
+        peak = max(self._lasting, demand.rate, past)
         best = self._cheapest(HEADROOM * peak, goal.shape, takes)
         if sum(best) >= sum(goal.shape) or takes(best) < HEADROOM * peak:
             return None
@@ -111,7 +113,7 @@ class Chooser:
 
     @property
     def _latest_rates(self) -> list[float]:
-        return [rate for rate, _ in self.outlook.demand.periods[-1].arrivals]
+        return [each.weighted_rate for each in self.outlook.demand.periods[-1].arrivals]
 
     @property
     def _steps(self) -> list[int]:
@@ -146,9 +148,9 @@ class Chooser:
         holding = next((width for width in steps if self._blocks(width) >= longest), steps[-1])
         # The link between nodes counts as slow until a group that had to span them has timed it.
         together = max(Counter(worker.node for worker in self.seen.usable).values(), default=0)
-        for width in steps:
-            if width > max(holding, together) and not self.outlook.costs.links:
-                break
+        if not self.outlook.costs.links:
+            steps = [width for width in steps if width <= max(holding, together)]
+        for index, width in enumerate(steps):
             first = max(width, holding)
             shape = (first, *[width] * (spec.min_replicas - 1))
             most = min(spec.max_replicas, 1 + (budget - first) // width)
@@ -156,6 +158,12 @@ class Chooser:
                 shape += (width,)
             if sum(shape) <= budget:
                 yield self._filled(shape)
+            for end in steps[max(0, index - 1) : index] + steps[index + 1 : index + 2]:
+                # The last group may be a step narrower or wider, to fit the load more closely.
+                for fitted in (shape[:-1] + (end,), shape[:-2] + (end,), (*shape, end)):
+                    fitted = tuple(sorted(fitted, reverse=True))
+                    if fitted[0] >= holding and self._is_allowed(fitted):
+                        yield fitted
 
     def _filled(self, shape: Widths) -> Widths:
         """A fixed total is all put to work: as more such groups, and then as width."""

@@ -3,9 +3,17 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import exp, inf
+from statistics import median_high
 
 from elasticllm.core.options import DEFAULT_MAX_NUM_SEQS
-from elasticllm.core.policy.capacity import Capacity, Room, Targets, find_capacity, total_rate, when_idle
+from elasticllm.core.policy.capacity import (
+    Capacity,
+    Room,
+    Targets,
+    find_capacity,
+    total_rate,
+    when_idle,
+)
 from elasticllm.core.policy.costs import Costs
 from elasticllm.core.policy.demand import PERIODS, Counts, Demand
 from elasticllm.core.policy.observation import Observation, Replica
@@ -31,8 +39,9 @@ class Outlook:
     refreshed_at: float = -inf
     calculated: Mapping[int, Capacity] = field(default_factory=dict)  # of one group, by width
     capacities: Mapping[int, Capacity] = field(default_factory=dict)  # corrected by the record
-    lowest: Mapping[int, Capacity] = field(default_factory=dict)  # calculated, as the mix has varied
-    assured: Mapping[int, Capacity] = field(default_factory=dict)  # the same, corrected
+    assured: Mapping[int, Capacity] = field(default_factory=dict)  # what shrinking counts on
+    evenness: Mapping[int, float] = field(default_factory=dict)  # alone / evened, at its recent low
+    weight: float = 0.0  # the seconds that a request takes of the narrowest group, when saturated
 
     def after(
         self,
@@ -57,6 +66,7 @@ class Outlook:
             counts,
             seconds,
             longest=max((group.stats.kv_blocks_longest for group in groups), default=0),
+            weight=self.weight,
             late=late,
             period_s=max(1.0, rules.narrow_after_s),
             hold_s=max(1.0, rules.narrow_after_s, HOLD_STARTS * start_s),
@@ -67,9 +77,8 @@ class Outlook:
                 load *= exp(-seconds / LINGER_S)
             load = max(load, demand.rate / total_rate([g.width for g in groups], self.calculated))
             if rules.has_targets and (counts.started or late) and not seen.changing:
-                width = groups[0].width
-                if all(group.width == width for group in groups):
-                    record = record.after(width, load, counts.started, late)
+                width = median_high([group.width for group in groups])
+                record = record.after(width, load, counts.started, late)
         return replace(self, costs=costs, demand=demand, record=record, load=load)
 
     def refreshed(
@@ -103,23 +112,26 @@ class Outlook:
         trust = {w: corrections[w] * (1 if w in measured else UNTRIED) for w in widths}
         sure = max(UNPROVEN, RATIO * record.proven())
         # A low fades as its mix recedes, and none is kept from before there was much to go by.
-        kept = exp((self.refreshed_at - now) / (PERIODS * max(1.0, spec.autoscaling.narrow_after_s)))
-        lows = self.lowest if self.demand.is_known else {}
-        lowest = {w: _low(lows.get(w, each), each, kept) for w, each in calculated.items()}
+        kept = exp(
+            (self.refreshed_at - now) / (PERIODS * max(1.0, spec.autoscaling.narrow_after_s))
+        )
+        lows = self.evenness if self.demand.is_known else {}
+        evenness, assured = {}, {}
+        for width, (alone, evened, limit) in calculated.items():
+            ratio = alone / evened
+            evenness[width] = ratio - kept * max(0.0, ratio - lows.get(width, ratio))
+            worst = Capacity(evenness[width] * evened, evened, limit)
+            assured[width] = worst.times(min(trust[width], sure))
         return replace(
             self,
             record=record,
             refreshed_at=now,
             calculated=calculated,
             capacities={width: calculated[width].times(trust[width]) for width in widths},
-            lowest=lowest,
-            assured={width: lowest[width].times(min(trust[width], sure)) for width in widths},
+            assured=assured,
+            evenness=evenness,
+            weight=1 / find_capacity(*groups[widths[0]], mix, Targets()).evened,
         )
-
-
-def _low(old: Capacity, new: Capacity, kept: float) -> Capacity:
-    alone = new.alone - kept * max(0.0, new.alone - old.alone)
-    return Capacity(alone, new.evened - kept * max(0.0, new.evened - old.evened), new.limit)
 
 
 def _targets(spec: Spec) -> Targets:

@@ -14,7 +14,8 @@ from elasticllm.core.policy.capacity import MISSES
 
 RATIO = 1.04  # from one bin of load to the next
 BINS = 28  # on each side of 1, so a capacity is corrected by a factor of 3 at most
-DOUBT = 0.15  # the misses, or their lack, that it takes to move the correction by one bin
+# The credit that it takes to move a correction by one bin. Misses come in clusters, even by chance.
+DOUBT_UP, DOUBT_DOWN = 0.15, 1.5
 MEMORY_S = 3600.0
 
 
@@ -60,5 +61,8 @@ class Record:
 
 def _best_cut(credits: Sequence[float], expected: int) -> int:
     """The last bin of the run that has the most credit in all."""
-    scores = [total - DOUBT * abs(i - expected) for i, total in enumerate(accumulate(credits))]
+    scores = [
+        total - max(DOUBT_UP * (i - expected), DOUBT_DOWN * (expected - i))
+        for i, total in enumerate(accumulate(credits))
+    ]
     return scores.index(max(scores))

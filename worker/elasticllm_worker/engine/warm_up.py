@@ -8,13 +8,12 @@ from elasticllm.core.layout import split_evenly
 from elasticllm.core.request import Request, SamplingParams
 from elasticllm.core.scheduler import SchedulerConfig
 from elasticllm.core.sequence import Sequence
-from elasticllm.core.step import StepPlan, pack_slots
+from elasticllm.core.step import StepPlan
 from elasticllm_worker.collectives import Communicator
 from elasticllm_worker.engine.runner import Runner
 from elasticllm_worker.engine.sampler import Sampler
 from elasticllm_worker.kernels import BLOCK_SIZE
 from elasticllm_worker.loading.model import LoadedModel
-from elasticllm_worker.transfer.items import Cargo, items_of
 
 _SETTINGS = (SamplingParams(temperature=0), SamplingParams(top_p=0.9))
 
@@ -35,14 +34,7 @@ def warm_up(model: LoadedModel) -> None:
         for params in _SETTINGS:
             sequence = Sequence(Request(request_id="", prompt_token_ids=[0], params=params), 0)
             Sampler(model).sample(logits, [Row(sequence, 1, 0)], runner.sampled)
-        model.device.wait()
-        slots = Cargo([0], pack_slots(np.arange(2, dtype=np.int32)))
-        for item in items_of(model, slots)[:1]:
-            item.read(0, buffer := model.store.memory.new_empty(item.info.size))
-            item.write(0, buffer)
     finally:
-        model.device.wait()
-        model.device.adopt_engine_thread()  # a transfer has a stream of its own
         model.device.wait()
         runner.close()
         model.store.hold((), 0)

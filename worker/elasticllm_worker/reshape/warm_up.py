@@ -2,10 +2,16 @@
 
 import logging
 
+import numpy as np
+import torch
+
 from elasticllm.core.errors import ElasticLLMError
+from elasticllm.rpc.chunks import TensorInfo
 from elasticllm_worker.collectives import nccl
+from elasticllm_worker.kernels import BLOCK_SIZE
 from elasticllm_worker.loading.model import LoadedModel
 from elasticllm_worker.transfer.chunked import STREAMS
+from elasticllm_worker.transfer.items import Slots, widened
 
 logger = logging.getLogger(__name__)
 
@@ -17,6 +23,14 @@ def warm_up_reshapes(model: LoadedModel) -> None:
     model.device.adopt_transfer_thread()
     buffers = [model.device.host_buffer() for _ in range(STREAMS)]
     buffers.clear()  # PyTorch keeps them
+    cache = torch.zeros(
+        2, BLOCK_SIZE, *model.store.slot_shape, dtype=model.store.dtype, device=model.device.torch
+    )
+    info = TensorInfo("", model.info.dtype, (2, *model.store.slot_shape))
+    slots = Slots(info, widened(cache), model.device.upload(np.eye(2, dtype=np.int64)), 0)
+    slots.read(0, buffer := model.store.memory.new_empty(info.size))
+    slots.write(0, buffer)  # which loads the indexing kernels
+    model.device.wait()
     try:
         nccl.load_kernels(model.device.torch)
     except (ElasticLLMError, OSError) as error:

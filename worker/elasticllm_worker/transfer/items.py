@@ -140,10 +140,10 @@ def _slots(
             for head in model.sharding.heads(shard):
                 info = TensorInfo(f"shards.{shard}.{kind}.{head}", model.info.dtype, shape)
                 cache = store.blocks(head, swapped=kind == "swap", other=other).movedim(3, 1)
-                yield Slots(info, _widened(cache), places, reach)
+                yield Slots(info, widened(cache), places, reach)
 
 
-def _widened(cache: Tensor) -> Tensor:
+def widened(cache: Tensor) -> Tensor:
     """Indexing costs by the element, and copies its bits whatever they mean."""
     return cache if cache.shape[-1] * cache.itemsize % 16 else cache.view(torch.complex128)
 

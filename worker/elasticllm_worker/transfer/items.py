@@ -134,7 +134,8 @@ def _slots(
         if not len(own):
             continue
         pairs = np.array(np.divmod(own, BLOCK_SIZE), dtype=np.int64)
-        places = torch.from_numpy(pairs) if kind == "swap" else store.device.upload(pairs)
+        # Not through pinned memory, whose allocation would hold up the steps.
+        places = torch.from_numpy(pairs).to("cpu" if kind == "swap" else store.device.torch)
         shape, reach = (len(own), *store.slot_shape), max(0, int(pairs[0].max())) + 1
         for shard in sorted(shards):
             for head in model.sharding.heads(shard):

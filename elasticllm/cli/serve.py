@@ -93,7 +93,7 @@ def serve(
 
 
 async def _serve(model: LocalModel, options: GatewayOptions, listener: socket.socket) -> None:
-    gateway = Gateway(model.client, options, reshape=model.reshape)
+    gateway = Gateway(model.client, options, reshape=model.reshape, status=model.status)
     try:
         await serve_http(gateway, listener, model.start)
     finally:

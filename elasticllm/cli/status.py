@@ -68,4 +68,6 @@ def _render(state: dict[str, Any]) -> RenderableType:
         f"{time.strftime('%H:%M:%S', time.localtime(r['finished_at']))} {reshape_line(r)}"
         for r in state["reshapes"][-_RESHAPES_SHOWN:]
     ]
+    if decision := state.get("decision"):
+        lines.append(f"last decision: {decision}")
     return Group(table if state["groups"] else "No group serves.", *map(Text, lines))

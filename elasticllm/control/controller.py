@@ -263,6 +263,7 @@ class Controller:
             model=self._history.model or next((r.model for r in seen.replicas), None),
             progressing=decision.progressing,
             degraded=decision.degraded,
+            last_decision=decision.reason or self.status.last_decision,
             last_reshape=max(
                 (report for report in reports if report.from_width),
                 key=lambda report: report.finished_at,

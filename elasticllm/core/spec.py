@@ -102,3 +102,4 @@ class Status:
     progressing: Problem | None = None  # what is being done or waited for
     degraded: Problem | None = None  # why the spec cannot be met
     last_reshape: ReshapeReport | None = None
+    last_decision: str = ""  # why the shape last changed, or is about to

@@ -108,7 +108,7 @@ def _operating_routes(gateway: Gateway, public: bool) -> APIRouter:
 
     @routes.get("/status")
     async def status() -> dict[str, Any]:
-        return await gateway.client.status()
+        return await gateway.status()
 
     @routes.post("/reshape")
     async def reshape(body: ReshapeBody) -> dict[str, Any]:

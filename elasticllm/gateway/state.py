@@ -5,6 +5,7 @@ import os
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from starlette.exceptions import HTTPException
 
@@ -32,11 +33,13 @@ class Gateway:
         options: GatewayOptions,
         *,
         reshape: Reshape | None = None,
+        status: Callable[[], Awaitable[dict[str, Any]]] | None = None,
         hold_requests: bool = False,
     ) -> None:
         self.client = client
         self.options = options
         self.reshape = reshape
+        self.status = status or client.status
         self.hold_requests = hold_requests
         self.chat_template = _read_template(options.chat_template)
         self.request_quota = Quota(options.max_queued_requests, "samples", "--max-queued-requests")

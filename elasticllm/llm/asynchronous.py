@@ -199,7 +199,7 @@ class AsyncLLM:
 
     async def status(self) -> dict[str, Any]:
         await self.start()
-        return await self._client.status()
+        return await self._local.status()
 
     async def get_tokenizer(self) -> Any:
         """The `transformers` tokenizer."""

@@ -51,6 +51,9 @@ class LocalModel:
         await self.client.directory.refresh()  # the next request is checked against the new cache
         return report
 
+    async def status(self) -> dict[str, Any]:
+        return await self.client.status() | {"decision": self.deployment.status.last_decision}
+
     async def close(self) -> None:
         try:
             await self.client.close()

@@ -269,6 +269,7 @@ def _status() -> Json:
         "spares": _field(int, "Started workers in no group."),
         "cacheUsagePercent": _field(int, "The share of the KV cache that live requests hold."),
         "lastReshape": _object("The latest reshape, merge or split.", reshape),
+        "lastDecision": _field(str, "Why the shape last changed, or is about to."),
         "selector": _field(str, "Selects the worker pods, for an HPA."),
     }
     return _object("What is being served.", properties)

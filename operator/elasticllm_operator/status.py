@@ -12,7 +12,7 @@ from elasticllm_operator.pods import GATEWAY_PORT
 from elasticllm_operator.reasons import KubeReason
 from elasticllm_operator.resource import Json, Resource
 
-_LASTING_FIELDS = ("model", "revision", "template", "lastReshape")
+_LASTING_FIELDS = ("model", "revision", "template", "lastReshape", "lastDecision")
 
 
 def timestamp(unix_time: float) -> str:
@@ -54,13 +54,15 @@ def build_status(
         status |= {"model": model.name, "revision": model.revision, "template": templates.pop()}
     if observed.last_reshape:
         status["lastReshape"] = _reshape(observed.last_reshape)
+    if observed.last_decision:
+        status["lastDecision"] = observed.last_decision
     return status
 
 
 def without_readings(status: Json) -> Json:
     """Blank the figures that change at every look while requests run."""
     groups = [group | {"allReduceMicroseconds": 0} for group in status.get("groups", ())]
-    return status | {"cacheUsagePercent": 0, "groups": groups}
+    return status | {"cacheUsagePercent": 0, "groups": groups, "lastDecision": ""}
 
 
 def with_problem(resource: Resource, problem: Problem | None, previous: Json, now: float) -> Json:

@@ -61,13 +61,30 @@ def test_scoring_a_text_agrees_with_generating_it(server):
     assert scored.logprobs.token_logprobs[2:] == expected
 
 
-def test_a_stream_outlives_a_reshape_and_a_killed_leader(server):
+def test_a_stream_outlives_reshapes_a_split_a_merge_and_a_killed_leader(server):
     expected = server.api.completions.create(**REQUEST).choices[0].text
     assert "[1] -> [2]" in run(server, "reshape", "--tp", "2")
     (group,) = json.loads(run(server, "status", "--json"))["groups"]
     assert all(worker["address"] in run(server, "status") for worker in group["workers"])
     with pytest.raises(ElasticLLMError, match="2"):
         run(server, "reshape", "--tp", "3")
+    for shape, words in [("2;1", "such as 2,1,1"), ("2,2", "takes 4 workers"), ("1,0", "whole")]:
+        with pytest.raises(ElasticLLMError, match=words):
+            run(server, "reshape", "--shape", shape)
+    assert "either --tp or --shape" in run(server, "reshape")
+
+    long = REQUEST | {"max_tokens": 400}
+    for shape, change in [("1,1", "[2] -> [1, 1]"), ("[2]", "[1, 1] -> [2]")]:
+        stream = server.api.completions.create(stream=True, **long)
+        first = next(stream)
+        assert change in run(server, "reshape", "--shape", shape)
+        assert "".join(chunk.choices[0].text for chunk in (first, *stream)).startswith(
+            expected[:-4]
+        )
+    state = json.loads(run(server, "status", "--json"))
+    assert [(r["from"], r["to"]) for r in state["reshapes"][-2:]] == [([2], [1, 1]), ([1, 1], [2])]
+    assert state["decision"] == "[2] was asked for"
+    (group,) = state["groups"]
 
     stream = server.api.completions.create(stream=True, **REQUEST)
     first = next(stream)

@@ -124,3 +124,19 @@ async def test_who_may_reshape(worker, start_gateway):
             "/reshape", json={"tensor_parallel_size": width}, headers={"authorization": "Bearer k"}
         )
         assert (response.status_code, text in response.text) == (status, True)
+
+
+async def test_a_reshape_takes_a_width_or_a_shape(worker, start_gateway):
+    async def reshape(to):
+        raise DoesNotFitError(f"asked for {to}")
+
+    http = await start_gateway(reshape=reshape)
+    for body, text in (
+        ({"shape": [2, 1]}, "asked for [2, 1]"),
+        ({}, "give either"),
+        ({"shape": [2], "tensor_parallel_size": 2}, "give either"),
+        ({"shape": "2,1"}, "shape"),
+        ({"shape": [1.5]}, "shape"),
+    ):
+        response = await http.post("/reshape", json=body)
+        assert (response.status_code, text in response.text) == (400, True)

@@ -36,6 +36,7 @@ SERVING = Status(
         group="g",
         reason="why",
     ),
+    last_decision="why",
 )
 WAITING = Reason.UNSCHEDULABLE.because("no GPU")
 MISSING = Reason.MODEL_NOT_FOUND.because("no such model")

@@ -585,6 +585,9 @@ spec:
                     description: When it ended.
                     type: string
                     format: date-time
+              lastDecision:
+                description: Why the shape last changed, or is about to.
+                type: string
               selector:
                 description: Selects the worker pods, for an HPA.
                 type: string

@@ -29,6 +29,7 @@ class Decision:
     actions: tuple[Action, ...] = ()  # independent of each other, and of the pending ones
     progressing: Problem | None = None
     degraded: Problem | None = None
+    reason: str = ""  # for a shape other than the present one
 
     @property
     def is_at_rest(self) -> bool:
@@ -55,10 +56,13 @@ def decide(spec: Spec, seen: Observation, history: History) -> Decision:
         actions.append(change)
 
     progress = _progress((*seen.pending, *actions), steps, seen, count_missing(shape, seen))
+    reasons = [a.reason for a in actions if isinstance(a, Form | Reshape | Regroup)]
+    reasons += [target.reason for target in shape.targets if target.width != target.present_width]
     return Decision(
         actions=tuple(actions),
         progressing=next(progress, None),
         degraded=next(_faults(limits, seen), steps.blocked),
+        reason=next(filter(None, reasons), ""),
     )
 
 

@@ -158,10 +158,10 @@ class Chooser:
                 shape += (width,)
             if sum(shape) <= budget:
                 yield self._filled(shape)
-            for end in steps[max(0, index - 1) : index] + steps[index + 1 : index + 2]:
-                # The last group may be a step narrower or wider, to fit the load more closely.
-                for fitted in (shape[:-1] + (end,), shape[:-2] + (end,), (*shape, end)):
-                    fitted = tuple(sorted(fitted, reverse=True))
+            # One group may be a step narrower or wider, to fit the load more closely.
+            for odd in steps[max(0, index - 1) : index] + steps[index + 1 : index + 2]:
+                for rest in (shape, shape[:-1], shape[:-2]):
+                    fitted = tuple(sorted((*rest, odd), reverse=True))
                     if fitted[0] >= holding and self._is_allowed(fitted):
                         yield fitted
 

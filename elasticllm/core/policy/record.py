@@ -15,7 +15,7 @@ from elasticllm.core.policy.capacity import MISSES
 RATIO = 1.04  # from one bin of load to the next
 BINS = 28  # on each side of 1, so a capacity is corrected by a factor of 3 at most
 # The credit that it takes to move a correction by one bin. Misses come in clusters, even by chance.
-DOUBT_UP, DOUBT_DOWN = 0.15, 1.5
+DOUBT_UP, DOUBT_DOWN = 0.15, 4.0
 MEMORY_S = 3600.0
 
 

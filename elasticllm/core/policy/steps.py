@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from elasticllm.core.layout import Layout, plan_layout
+from elasticllm.core.options import EngineOptions
 from elasticllm.core.policy import placement
 from elasticllm.core.policy.actions import Action, Form, Regroup, Reshape, SetMaxWidth, Unload, Warm
 from elasticllm.core.policy.backoff import LOADING, OTHER, REGROUPING, STARTING
@@ -39,7 +40,6 @@ class Steps:
         self._spec, self._limits, self._seen, self._history = spec, limits, seen, history
         self._epoch = max([history.highest_epoch, *(to.epoch for to in seen.changing.values())])
         self._revision = history.revision
-        self._options = replace(spec.engine, revision=self._revision or spec.engine.revision)
         warm = [w for w in seen.idle if w.model and w.model.revision == self._revision]
         self._coming = [worker for worker in seen.free if worker not in warm]
         # Waiting for the rest of a unit keeps a group from spanning two where one would do.
@@ -73,6 +73,10 @@ class Steps:
         if self._seen.outdated:
             self._roll_out(sum(bool(t.width) for t in shape.targets) + len(self._seen.changing))
         self._warm_up()
+
+    @property
+    def _options(self) -> EngineOptions:
+        return replace(self._spec.engine, revision=self._revision or self._spec.engine.revision)
 
     @property
     def _has_no_room(self) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from datetime import datetime
+from math import ceil
 
 from elasticllm.core.errors import NotFoundError
 from elasticllm.core.fleet import FleetWorker
@@ -13,7 +14,7 @@ from elasticllm_operator import health
 from elasticllm_operator.api import Api, new_object
 from elasticllm_operator.health import Node
 from elasticllm_operator.merge import merge
-from elasticllm_operator.placement import COHORT_LABEL, placed
+from elasticllm_operator.placement import beside, first_pods
 from elasticllm_operator.podcache import PodCache
 from elasticllm_operator.pods import ZONE_LABEL, Installation, worker_template
 from elasticllm_operator.resource import GROUP, Json, Resource, digest
@@ -55,12 +56,12 @@ class PodFleet:
             if name in near and pod["metadata"]["labels"][TEMPLATE_LABEL] == self.template
         ]
         if neighbours:
-            cohort = neighbours[0]["metadata"]["labels"][COHORT_LABEL]
-            pod = placed(self._pod, cohort, self._node(neighbours[0]).labels)
+            pods = [beside(self._pod, neighbours[0], self._node(neighbours[0]))] * units
         else:
-            pod = placed(self._pod, secrets.token_hex(4), {})
+            group_size = ceil(self._resource.spec["tensorParallel"]["min"] / self.unit_size)
+            pods = first_pods(self._pod, units, group_size, self._nodes.values())
         labels = {TEMPLATE_LABEL: self.template, WORKERS_LABEL: str(self.unit_size)}
-        for _ in range(units):
+        for pod in pods:
             metadata = self._resource.child_metadata(f"-worker-{secrets.token_hex(3)}", "worker")
             metadata = merge(merge(pod["metadata"], metadata), {"labels": labels})
             self._pods.update(await self._api.create(new_object("Pod", metadata, spec=pod["spec"])))

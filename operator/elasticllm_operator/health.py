@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from elasticllm.core.policy.reasons import Reason
 from elasticllm.core.spec import Problem
+from elasticllm_operator.pods import GPU
 from elasticllm_operator.reasons import KubeReason
 from elasticllm_operator.resource import COMPONENT_LABEL, Json
 
@@ -26,12 +27,14 @@ class Node:
 
     labels: dict[str, str]
     removal_taints: tuple[Json, ...] = ()
+    has_gpus: bool = False
 
     @classmethod
     def read(cls, body: Json) -> "Node":
         taints = body.get("spec", {}).get("taints", ())
         removal = tuple(taint for taint in taints if taint["key"].startswith(REMOVAL_TAINTS))
-        return cls(body["metadata"].get("labels", {}), removal)
+        gpus = body.get("status", {}).get("allocatable", {}).get(GPU, "0")
+        return cls(body["metadata"].get("labels", {}), removal, has_gpus=gpus != "0")
 
 
 def is_leaving(pod: Json, node: Node) -> bool:

@@ -92,6 +92,11 @@ def worker_template(resource: Resource, installation: Installation) -> Json:
     return template
 
 
+def asks_for_gpus(template: Json) -> bool:
+    containers = template["spec"]["containers"]
+    return any(GPU in each.get("resources", {}).get("limits", {}) for each in containers)
+
+
 def gateway_template(resource: Resource, installation: Installation, token: str) -> Json:
     spec = resource.spec
     workers = f"{resource.child_name(WORKERS_SUFFIX)}.{resource.namespace}.svc"

@@ -1,4 +1,5 @@
 import copy
+from collections import Counter
 
 import pytest
 
@@ -100,6 +101,53 @@ async def test_a_pod_is_drawn_to_its_neighbours_and_held_to_their_gpu_model():
     assert cohorts[0] in str(near["spec"]["affinity"]["podAffinity"])
     assert near["spec"]["nodeSelector"] == {"nvidia.com/gpu.product": "H100"}
     assert "nodeSelector" not in apart["spec"]
+
+
+async def test_a_cpu_worker_is_not_held_to_the_gpu_model_of_its_neighbours_node():
+    scene = Scene(owner=resource(engine={"device": "cpu"}))
+    scene.nodes["n1"] = gpu_node("H100")
+    await scene.fleet.start(1)
+    await scene.run_pods()
+    await scene.fleet.start(1, near=await scene.units())
+    assert "nodeSelector" not in scene.api.all("Pod")[1]["spec"]
+
+
+def gpu_node(model, gpus="4"):
+    labels = {"nvidia.com/gpu.product": model} if model else {}
+    status = {"allocatable": {"nvidia.com/gpu": gpus}}
+    return Node.read({"metadata": {"labels": labels}, "status": status})
+
+
+MIXED, PAIR = [gpu_node("H100"), gpu_node("L4"), gpu_node(None, "0")], {"min": 2}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "spec", "units", "held_together"),
+    [
+        (MIXED, {"tensorParallel": PAIR}, 2, [2]),
+        (MIXED, {"tensorParallel": PAIR}, 5, [2, 3]),
+        (MIXED, {"tensorParallel": {"min": 16}}, 8, [8]),
+        (MIXED, {"tensorParallel": {"min": 1}}, 4, []),
+        (MIXED, {"tensorParallel": PAIR, "worker": {"gpusPerPod": 2}}, 2, []),
+        (MIXED, {"tensorParallel": PAIR, "engine": {"device": "cpu"}}, 2, []),
+        ([gpu_node("H100"), gpu_node("H100")], {"tensorParallel": PAIR}, 2, []),
+        ([*MIXED, gpu_node(None)], {"tensorParallel": PAIR}, 2, []),
+    ],
+)
+async def test_each_groups_first_pods_are_held_to_one_gpu_model(nodes, spec, units, held_together):
+    scene = Scene(owner=resource(**spec))
+    scene.nodes.update(enumerate(nodes))
+    await scene.fleet.start(units)
+    cohorts = Counter()
+    for body in scene.api.all("Pod"):
+        affinity = body["spec"]["affinity"]["podAffinity"]
+        for term in affinity.get("requiredDuringSchedulingIgnoredDuringExecution", ()):
+            cohort = body["metadata"]["labels"][COHORT_LABEL]
+            assert term["topologyKey"] == "nvidia.com/gpu.product"
+            assert term["labelSelector"]["matchLabels"] == {COHORT_LABEL: cohort}
+            cohorts[cohort] += 1
+    assert len(scene.api.all("Pod")) == units
+    assert sorted(cohorts.values()) == held_together
 
 
 @pytest.mark.parametrize(

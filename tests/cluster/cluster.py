@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 CHART = ROOT / "charts/elasticllm"
 SYSTEM = "elasticllm-system"
 NODES = ("node1", "node2")
+CONTROL_ADDRESS = "10.200.0.1"  # where pods reach a server that a test starts
 DEADLINE_S = 240
 
 
@@ -57,12 +58,28 @@ def create_namespace(name, security="restricted"):
     apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
 
 
+def delete_namespace(name):
+    """After pods with long grace periods, Kubernetes looks again in minutes, or at an edit."""
+
+    def is_gone():
+        with suppress(RuntimeError):
+            kubectl("annotate", "namespace", name, "--overwrite", f"test/poked={time.time()}")
+        return not kubectl("get", "namespace", name, "--ignore-not-found")
+
+    kubectl("delete", "namespace", name, "--wait=false")
+    wait_for(f"the namespace {name} to go", is_gone, interval_s=3)
+
+
 def set_gpus(**counts):
     """Nodes only claim these GPUs. The scheduler counts them, and workers then run on the CPU."""
     for node, count in counts.items():
         amount = {"nvidia.com/gpu": str(count)}
         patch = json.dumps({"status": {"capacity": amount, "allocatable": amount}})
         kubectl("patch", "node", node, "--subresource=status", "--type=merge", "-p", patch)
+
+
+def wait_for_operator():
+    kubectl("-n", SYSTEM, "rollout", "status", "deployment/elasticllm-operator")
 
 
 def drain(node):
@@ -80,7 +97,9 @@ def process_in(pod):
     cluster = psutil.Process(int((state_folder() / "init.pid").read_text().split()[0]))
     for process in cluster.children(recursive=True):
         with suppress(psutil.NoSuchProcess):
-            if process.name() == "elasticllm" and process.environ()["HOSTNAME"].startswith(pod):
+            # One that is exiting has no environment.
+            host = process.name() == "elasticllm" and process.environ().get("HOSTNAME")
+            if host and host.startswith(pod):
                 return process
     raise AssertionError(f"{pod} is not running")
 

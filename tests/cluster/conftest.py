@@ -9,9 +9,12 @@ from tests.cluster.cluster import (
     NODES,
     SYSTEM,
     create_namespace,
+    get,
     install_chart,
     kubectl,
     set_gpus,
+    wait_for,
+    wait_for_operator,
 )
 from tests.cluster.served import Served, claim_models
 
@@ -64,14 +67,19 @@ def chart():
 @pytest.fixture
 def namespace(chart):
     """At the `restricted` level, with the test models behind a claim, and four GPUs a node."""
+    wait_for_operator()  # an earlier test may have ended it
     name = f"test-{secrets.token_hex(3)}"
     create_namespace(name)
     claim_models(name)
     set_gpus(**dict.fromkeys(NODES, 4))
     yield name
     kubectl("uncordon", *NODES)
-    kubectl("-n", name, "delete", "elasticllms,deployments,replicasets", "--all")
-    kubectl("-n", name, "delete", "pods", "--all", "--force")
+    # A kubelet counts a pod's GPUs until its process ends, and keeps the first grace period that
+    # it hears of. So the pods are deleted by us, not by their owners, and are waited for.
+    owners = "elasticllms,deployments,replicasets"
+    kubectl("-n", name, "delete", owners, "--all", "--cascade=orphan")
+    kubectl("-n", name, "delete", "pods", "--all", "--grace-period=1", "--wait=false")
+    wait_for("the pods to end", lambda: not get("-n", name, "pods")["items"])
     kubectl("delete", "namespace", name, "--wait=false", "--ignore-not-found")
 
 

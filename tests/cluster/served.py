@@ -117,6 +117,10 @@ def condition(status, kind):
     return next(each for each in status["conditions"] if each["type"] == kind)
 
 
+def has_a_spare(status):
+    return status["spares"] == 1
+
+
 def members(status):
     return [worker for group in status["groups"] for worker in group["workers"]]
 

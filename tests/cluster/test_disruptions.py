@@ -9,6 +9,7 @@ from elasticllm.rpc.connection import WorkerConnection
 from tests.cluster.cluster import (
     NODES,
     SYSTEM,
+    delete_namespace,
     drain,
     get,
     install_chart,
@@ -18,7 +19,7 @@ from tests.cluster.cluster import (
     set_gpus,
     wait_for,
 )
-from tests.cluster.served import members, pod_names
+from tests.cluster.served import has_a_spare, members, pod_names
 from tests.cluster.traffic import Traffic
 
 
@@ -74,6 +75,16 @@ def test_deleting_every_worker_pod_at_once_moves_the_group_and_killing_one_mends
     assert chat.wait_for_pods(2).keys() == pod_names(third)
 
 
+def test_force_deleting_the_leaders_pod_and_then_a_followers_loses_no_request(chat):
+    status = chat.create_tiny(tensorParallel={"min": 2}, spares=1).settle([2], has_a_spare)
+    with Traffic(status["url"]):
+        for rank in (0, 1):
+            victim = members(status)[rank]["pod"]
+            chat.kubectl("delete", "pod", victim, "--force")
+            status = chat.settle([2], lambda status, gone=victim: gone not in pod_names(status))
+    assert chat.wait_for_pods(3).keys() > pod_names(status)
+
+
 async def kill_operator_in_reshape(chat, before):
     leader, process = (
         WorkerConnection(members(before)[0]["address"], chat.token()),
@@ -121,6 +132,6 @@ def test_a_model_serves_and_its_namespace_deletes_with_the_operator_gone(chat):
         with Traffic(status["url"]):
             kubectl(*scale, "--replicas=0")
             wait_for("the operator to go", lambda: not get("-n", SYSTEM, "pods")["items"])
-        kubectl("delete", "namespace", chat.namespace, "--timeout=180s")
+        delete_namespace(chat.namespace)
     finally:
         kubectl(*scale, "--replicas=1")

@@ -8,8 +8,8 @@ import httpx
 import pytest
 
 from elasticllm_operator.supervisor import RESYNC_S
-from tests.cluster.cluster import ROOT, kubectl, operator_writes, run, set_gpus
-from tests.cluster.served import members, pod_names
+from tests.cluster.cluster import NODES, ROOT, kubectl, operator_writes, run, set_gpus
+from tests.cluster.served import has_a_spare, members, pod_names
 from tests.cluster.traffic import Traffic, model_name, stream
 
 
@@ -65,7 +65,7 @@ def test_a_request_starts_a_model_that_is_scaled_to_zero(chat):
 
 def test_a_spare_takes_shards_when_the_cache_is_short_and_an_idle_model_writes_nothing(chat):
     chat.create_tiny(tensorParallel={"max": 2}, spares=1, engine={"workerMemory": "52MiB"})
-    before = chat.settle([1], lambda status: status["spares"] == 1)
+    before = chat.settle([1], has_a_spare)
     pods, writes = set(chat.pods()), operator_writes(chat.namespace)
     assert any("/pods" in write for write in writes)
     time.sleep(1.25 * RESYNC_S)
@@ -83,6 +83,20 @@ def test_a_group_that_is_only_partly_scheduled_gives_its_gpu_back(chat):
     chat.wait_for_reason("Degraded", "PartlyScheduled")
     set_gpus(node2=1)
     assert not pod_names(chat.settle([2])) & first.keys()
+
+
+def test_a_groups_first_pods_wait_for_one_gpu_model_sooner_than_take_two(chat):
+    label = "nvidia.com/gpu.product"
+    try:
+        for node in NODES:
+            kubectl("label", "node", node, f"{label}=model-of-{node}")
+        set_gpus(node1=1, node2=1)
+        chat.create_tiny(tensorParallel={"min": 2})
+        assert "affinity" in chat.wait_for_reason("Progressing", "Unschedulable")
+        set_gpus(node1=2, node2=2)
+        assert len({worker["node"] for worker in members(chat.settle([2]))}) == 1
+    finally:
+        kubectl("label", "node", *NODES, f"{label}-")
 
 
 def test_the_example_moves_a_shard_while_paused(chat, monkeypatch):

@@ -1,0 +1,62 @@
+"""A gated model from a hub, which a server on the cluster's own network plays."""
+
+import hashlib
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.cluster import CONTROL_ADDRESS
+from tests.cluster.traffic import Traffic
+
+COMMIT, TOKEN = "c" * 40, "hf_test"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        path = Path(os.environ["ELASTICLLM_TEST_MODELS"], "tiny", self.path.rpartition("/")[2])
+        content, status, headers = b"", 404, {"X-Error-Code": "EntryNotFound"}
+        if self.headers["Authorization"] != f"Bearer {TOKEN}":
+            status, headers = 401, {"X-Error-Code": "GatedRepo"}
+        elif path.is_file():
+            content = path.read_bytes()
+            status, headers = 200, {"ETag": hashlib.sha256(content).hexdigest()}
+        self.send_response(status)
+        for header in (headers | {"X-Repo-Commit": COMMIT, "Content-Length": len(content)}).items():
+            self.send_header(*header)
+        self.end_headers()
+        return content
+
+    def do_GET(self):
+        self.server.downloads.append(self.path.rpartition("/")[2])
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(chart):
+    with ThreadingHTTPServer((CONTROL_ADDRESS, 0), Handler) as server:
+        server.downloads = []
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_gated_model_needs_its_token_and_only_the_first_worker_downloads_it(chat, hub):
+    endpoint = {"name": "HF_ENDPOINT", "value": f"http://{CONTROL_ADDRESS}:{hub.server_port}"}
+    template = {"spec": {"containers": [{"name": "worker", "env": [endpoint]}]}}
+    chat.create_tiny(model="org/tiny", modelVolume=None, worker={"podTemplate": template})
+    assert "gated" in chat.wait_for_reason("Degraded", "ModelNotFound")
+
+    chat.kubectl("create", "secret", "generic", "hub", f"--from-literal=token={TOKEN}")
+    chat.patch(hubTokenSecret={"name": "hub"})
+    status = chat.settle([1])
+    assert status["revision"] == COMMIT
+    with Traffic(status["url"]):
+        chat.patch(replicas={"min": 2})
+        chat.settle([1, 1])
+    assert hub.downloads.count("model.safetensors") == 1

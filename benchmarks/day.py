@@ -10,7 +10,7 @@ from elasticllm.simulate.run import Run
 
 PEAK_GPUS = 8
 PEAK_TO_TROUGH = 10
-PROBE_REQUESTS = 30_000
+PROBE_S = 1200  # long enough for the queue to show an overload of 0.2%
 PRECISION = 1.01
 
 
@@ -21,7 +21,7 @@ def _draw(pool: Demand, arrivals: np.ndarray, rng: np.random.Generator) -> Deman
 
 def steady(pool: Demand, rate: float) -> Demand:
     rng = np.random.default_rng(0)
-    return _draw(pool, rng.exponential(1 / rate, PROBE_REQUESTS).cumsum(), rng)
+    return _draw(pool, rng.exponential(1 / rate, round(rate * PROBE_S)).cumsum(), rng)
 
 
 def day(pool: Demand, peak: float, hours: float) -> Demand:
@@ -35,16 +35,16 @@ def day(pool: Demand, peak: float, hours: float) -> Demand:
 def find_peak(comparison: Comparison) -> tuple[float, tuple[int, ...]]:
     """The highest steady rate that any shape of PEAK_GPUS serves within the targets, and that."""
     simulation = comparison.simulation
-    allowed = simulation.targets.misses_allowed(PROBE_REQUESTS)
 
     def meets(shape: tuple[int, ...], rate: float) -> bool:
         probe = replace(simulation, demand=steady(simulation.demand, rate))
+        allowed = simulation.targets.misses_allowed(len(probe.demand))
         return probe.run(shape, most_misses=allowed).meets_targets
 
     peak, winner = 2.0, ()
     for shape in shapes_of(PEAK_GPUS, comparison.widths):
         if meets(shape, peak * PRECISION):
-            peak, winner, factor = peak * PRECISION, shape, 1.2 if winner else 16.0
+            peak, winner, factor = peak * PRECISION, shape, 1.2 if winner else 4.0
             while meets(shape, peak * factor):
                 peak *= factor
             while factor > PRECISION:

@@ -16,7 +16,7 @@ def product_seconds(per_gb: Mapping[int, float], tokens: ArrayLike) -> NDArray[A
     """Straight lines between the profile's points, and in proportion beyond the last."""
     counts, seconds = zip(*sorted(per_gb.items()), strict=True)
     beyond = np.maximum(1, np.divide(tokens, counts[-1]))
-    return np.asarray(np.interp(tokens, counts, seconds) * beyond)
+    return np.asarray(np.interp(np.asarray(tokens), counts, seconds) * beyond)
 
 
 class StepCosts:

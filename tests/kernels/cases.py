@@ -50,6 +50,7 @@ def check_products(kernels, device, dtype, tokens, channels, width):
     results = [
         (kernels.column_linear(x, weight), expected),
         (kernels.column_linear(x, weight, bias), expected + bias),
+        (kernels.relu_linear(x, weight, bias), (expected + bias).relu()),
         (hidden := kernels.gated_linear(x, pairs), silu(gate) * up),
         (kernels.row_linear(hidden, weight), hidden.double() @ weight.double()),
     ]
@@ -113,6 +114,15 @@ class LayerCases(Seeded):
         total = x.double() + residual * with_residual
         expected = total / (total.square().mean(1, keepdim=True) + 1e4).sqrt() * weight
         normed, summed = kernels.add_rms_norm(x, residual if with_residual else None, weight, 1e4)
+        assert_close(normed, expected, dtype)
+        assert_close(summed, total, dtype)
+
+    def test_add_layer_norm(self, kernels, device, dtype):
+        x, residual = 300 * torch.randn(2, 5, 80, device=device, dtype=dtype) + 100
+        bias, gain, shift = torch.randn(3, 80, device=device, dtype=dtype)
+        total = x.double() + 300 * bias.double() + residual
+        expected = torch.layer_norm(total, (80,), gain.double(), shift.double(), 1e4)
+        normed, summed = kernels.add_layer_norm(x, 300 * bias, residual, gain, shift, 1e4)
         assert_close(normed, expected, dtype)
         assert_close(summed, total, dtype)
 

@@ -58,6 +58,9 @@ class Kernels(Protocol):
     def column_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """x @ weight.T + bias, for a weight of [out, in]."""
 
+    def relu_linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """relu(column_linear(x, weight, bias))"""
+
     def row_linear(self, x: Tensor, weight: Tensor) -> Tensor:
         """x @ weight, for a weight of [in, out]."""
 
@@ -68,6 +71,11 @@ class Kernels(Protocol):
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
         """Return rms_norm(x + residual) and x + residual. May overwrite both inputs."""
+
+    def add_layer_norm(
+        self, x: Tensor, bias: Tensor, residual: Tensor, gain: Tensor, shift: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """Return the layer norm of x + bias + residual, and that sum. May overwrite both inputs."""
 
     def attention(
         self,

@@ -14,7 +14,7 @@ from elasticllm_worker.models.sharding import Dimensions, Param, whole
 
 _tanh_gelu = partial(functional.gelu, approximate="tanh")
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": functional.relu_,
+    "relu": functional.relu,
     "gelu": functional.gelu,
     "gelu_new": _tanh_gelu,
     "gelu_fast": _tanh_gelu,
@@ -46,26 +46,37 @@ class Gpt(ABC):
     def _embed(self, layers: Layers, batch: Batch) -> Tensor:
         """The tokens with their positions."""
 
-    @abstractmethod
     def _finish(self, layers: Layers, x: Tensor) -> Tensor:
-        """From the last layer's output to the head's input."""
+        """From the output of the last layer, and of the final norm if any, to the head's input."""
+        return x
 
     def _scale(self, layer: int) -> float:
         return float(self.dimensions.head_dim**-0.5)
 
     def forward(self, layers: Layers, batch: Batch, keep: Tensor | None) -> Tensor:
-        def norm(name: str, x: Tensor, *, before: bool) -> Tensor:
-            return layers.layer_norm(name, x, self._eps) if before == self._norm_first else x
+        def join(
+            row: str, part: Tensor, x: Tensor, own: str, following: str
+        ) -> tuple[Tensor, Tensor]:
+            """Add a sublayer's output to `x`. Return the next sublayer's input, and the new `x`."""
+            if self._norm_first and following not in layers.weights:
+                x = layers.row(row, part).add_(x)
+                return x, x
+            name = following if self._norm_first else own
+            normed, x = layers.row_add_layer_norm(row, part, x, name, self._eps)
+            return normed, x if self._norm_first else normed
 
         x, count = self._embed(layers, batch), self.dimensions.layers
+        normed = layers.layer_norm("0.attention_norm", x, self._eps) if self._norm_first else x
         for i in range(count):
-            qkv = layers.column(f"{i}.qkv", norm(f"{i}.attention_norm", x, before=True))
+            qkv = layers.column(f"{i}.qkv", normed)
             heads = layers.attention(i, qkv, batch, scale=self._scale(i))
+            following = f"{i + 1}.attention_norm"
             if i == count - 1:
-                heads, x = select_rows(keep, heads, x)
-            x = norm(f"{i}.attention_norm", layers.row(f"{i}.out", heads).add_(x), before=False)
-            units = self._activation(
-                layers.column(f"{i}.up", norm(f"{i}.mlp_norm", x, before=True))
-            )
-            x = norm(f"{i}.mlp_norm", layers.row(f"{i}.down", units).add_(x), before=False)
-        return self._finish(layers, x)
+                (heads, x), following = select_rows(keep, heads, x), "norm"
+            normed, x = join(f"{i}.out", heads, x, f"{i}.attention_norm", f"{i}.mlp_norm")
+            if self._activation is functional.relu:
+                units = layers.column_relu(f"{i}.up", normed)
+            else:
+                units = self._activation(layers.column(f"{i}.up", normed))
+            normed, x = join(f"{i}.down", units, x, f"{i}.mlp_norm", following)
+        return self._finish(layers, normed)

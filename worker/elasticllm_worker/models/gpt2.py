@@ -77,6 +77,3 @@ class Gpt2(Gpt):
 
     def _embed(self, layers: Layers, batch: Batch) -> Tensor:
         return layers.add_positions("positions", layers.embed("embedding", batch.token_ids), batch)
-
-    def _finish(self, layers: Layers, x: Tensor) -> Tensor:
-        return layers.layer_norm("norm", x, self._eps)

@@ -48,6 +48,9 @@ class Layers:
         """A projection onto this worker's heads, MLP units or tokens; or one that is not split."""
         return self.kernels.column_linear(x, self.weights[name], self.weights.get(f"{name}.bias"))
 
+    def column_relu(self, name: str, x: Tensor) -> Tensor:
+        return self.kernels.relu_linear(x, self.weights[name], self.weights[f"{name}.bias"])
+
     def gated(self, name: str, x: Tensor) -> Tensor:
         return self.kernels.gated_linear(x, self.weights[name].view(-1, 2, x.shape[1]))
 
@@ -56,6 +59,14 @@ class Layers:
         total = self.communicator.all_reduce(self.kernels.row_linear(x, self.weights[name]))
         bias = self.weights.get(f"{name}.bias")
         return total if bias is None else total.add_(bias)
+
+    def row_add_layer_norm(
+        self, name: str, x: Tensor, residual: Tensor, norm: str, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """Return the normalized sum of `row` and the residual, and that sum."""
+        total = self.communicator.all_reduce(self.kernels.row_linear(x, self.weights[name]))
+        bias, gain, shift = (self.weights[key] for key in (f"{name}.bias", norm, f"{norm}.bias"))
+        return self.kernels.add_layer_norm(total, bias, residual, gain, shift, eps)
 
     def add_rms_norm(
         self, name: str, x: Tensor, residual: Tensor | None, eps: float

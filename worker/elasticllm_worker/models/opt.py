@@ -91,5 +91,4 @@ class Opt(Gpt):
         return layers.add_positions("positions", x, batch, first=FIRST_POSITION)
 
     def _finish(self, layers: Layers, x: Tensor) -> Tensor:
-        x = layers.layer_norm("norm", x, self._eps) if self._final_norm else x
         return layers.column("project_out", x) if self._projects else x

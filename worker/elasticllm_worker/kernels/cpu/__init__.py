@@ -27,6 +27,9 @@ class CpuKernels:
             return torch.mm(weight, x.T).T.contiguous()
         return functional.linear(x, weight, bias)
 
+    def relu_linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return self.column_linear(x, weight, bias).relu_()
+
     def row_linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return torch.mm(x, weight)
 
@@ -42,6 +45,12 @@ class CpuKernels:
         norms = torch.linalg.vector_norm(total, dim=1, keepdim=True, dtype=torch.float32)
         scales = norms.square_().div_(total.shape[1]).add_(eps).rsqrt_()
         return torch.mul(total, scales, out=out).mul_(weight), total
+
+    def add_layer_norm(
+        self, x: Tensor, bias: Tensor, residual: Tensor, gain: Tensor, shift: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        total = residual.add_(x.add_(bias))
+        return torch.layer_norm(total, gain.shape, gain, shift, eps), total
 
     def greedy(self, logits: Tensor) -> Tensor:
         # NumPy's argmax is vectorized, and PyTorch's is not.

@@ -38,6 +38,11 @@ class CudaKernels:
             return few_token_product(self._gpu, self._counters, "column", x, weight, bias)
         return functional.linear(x, weight, bias)
 
+    def relu_linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        if len(x) <= TOKEN_TILES[-1] and self._copy_engine_reads(x, weight):
+            return few_token_product(self._gpu, self._counters, "relu", x, weight, bias)
+        return torch._addmm_activation(bias, x, weight.T)
+
     def row_linear(self, x: Tensor, weight: Tensor) -> Tensor:
         if len(x) <= TOKEN_TILES[-1] and self._copy_engine_reads(x, weight):
             return few_token_product(self._gpu, self._counters, "row", x, weight)
@@ -61,6 +66,11 @@ class CudaKernels:
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
         return rowwise.add_rms_norm(self._gpu, x, residual, weight, eps)
+
+    def add_layer_norm(
+        self, x: Tensor, bias: Tensor, residual: Tensor, gain: Tensor, shift: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        return rowwise.add_layer_norm(self._gpu, x, bias, residual, gain, shift, eps)
 
     def attention(
         self,

@@ -26,7 +26,7 @@ from elasticllm_worker.kernels.cuda.gpu import (
 )
 from elasticllm_worker.kernels.cuda.rowwise import gated
 
-Kind = Literal["column", "row", "gated"]
+Kind = Literal["column", "relu", "row", "gated"]
 
 TOKEN_TILES = (16, 32, 64, 128)
 _COLUMNS = 64
@@ -140,6 +140,8 @@ def _finish(acc, bias, out, m, n, stride, KIND: tl.constexpr):
     if bias is not None:
         at = tl.program_id(0) * acc.shape[1] + tl.arange(0, acc.shape[1])
         acc += tl.load(bias + at, at < n, 0.0).to(tl.float32)[None, :]
+    if KIND == "relu":
+        acc = tl.maximum(acc, 0.0)
     result = gated(acc) if KIND == "gated" else acc
     rows = tl.arange(0, result.shape[0])[:, None]
     columns = tl.program_id(0) * result.shape[1] + tl.arange(0, result.shape[1])[None, :]

@@ -63,6 +63,36 @@ def _add_rms_norm(
     tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / C + eps) * gain, c < C)
 
 
+def add_layer_norm(
+    gpu: Gpu, x: Tensor, bias: Tensor, residual: Tensor, gain: Tensor, shift: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    count, channels = x.shape
+    width = power_of_two(channels)
+    _add_layer_norm[(count,)](
+        *(x, bias, residual, gain, shift, eps, channels, width),
+        num_warps=min(max(width // 512, 1), 16),
+        **gpu.overlap,
+    )
+    return x, residual
+
+
+@triton.jit
+def _add_layer_norm(
+    x, bias, total, gain, shift, eps, C: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr
+):
+    start_next_kernel(OVERLAP)
+    c = tl.arange(0, WIDTH)
+    at = tl.program_id(0).to(tl.int64) * C + c
+    biases = tl.load(bias + c, c < C, 0.0).to(tl.float32)
+    gains, shifts = tl.load(gain + c, c < C).to(tl.float32), tl.load(shift + c, c < C)
+    wait_for_inputs(OVERLAP)
+    summed = tl.load(x + at, c < C, 0.0).to(tl.float32) + biases + tl.load(total + at, c < C, 0.0)
+    tl.store(total + at, summed, c < C)
+    centered = tl.where(c < C, summed - tl.sum(summed) / C, 0.0)
+    scale = tl.rsqrt(tl.sum(centered * centered) / C + eps)
+    tl.store(x + at, centered * scale * gains + shifts, c < C)
+
+
 def gate(gpu: Gpu, pairs: Tensor) -> Tensor:
     """silu(gate) * up, for columns that alternate between the two."""
     out = pairs.new_empty(len(pairs), pairs.shape[1] // 2)

@@ -104,3 +104,28 @@ def test_it_keeps_its_bounds_converges_and_does_not_flap(seed):
         wanted = min(sum(world.shape) + spec.spares, spec.max_workers or 99)
     units_in_use = {process.listed.unit for group in world.groups for process in group}
     assert len(world.processes) == max(wanted + -wanted % unit_size, len(units_in_use) * unit_size)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_with_targets_it_keeps_its_bounds_follows_the_load_and_comes_to_rest(seed):
+    rng = random.Random(seed)
+    floor = rng.choice([1, 1, 2])
+    world = World(
+        blocks=(0,) * (floor - 1) + BLOCKS[floor - 1 :],
+        autoscaling=Autoscaling(target_ttft_s=2, narrow_after_s=1),
+        replace_in_place=True,
+        **random_spec(rng, floor, 1),
+    )
+    spec = world.spec
+    for _ in range(6):
+        world.load.rate = rng.choice([1, 4, 12])
+        run_within_bounds(world, rng.randint(5, 20), floor)
+        disturb(world, rng)
+    world.load = Load(rate=1, longest=world.load.longest)
+    run_within_bounds(world, 150, floor)
+    assert world.history.goal.shape == tuple(world.shape)
+    assert spec.min_replicas <= len(world.shape) <= spec.max_replicas
+    assert (world.reasons, world.done(object, since=world.now - 20)) == ((None, None), [])
+    if world.load.longest <= world.blocks[world.leaders[0].max_width - 1]:
+        assert world.load.longest <= world.blocks[world.shape[0] - 1]
+    assert spec.workers in (None, len(world.processes))

@@ -1,9 +1,10 @@
 """A fleet and its workers on a virtual clock. A call that real ones refuse fails the test."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 from elasticllm.core.fleet import FleetWorker
+from elasticllm.core.meter import Meter
 from elasticllm.core.options import EngineOptions
 from elasticllm.core.policy.actions import (
     Form,
@@ -37,6 +38,7 @@ class Load:
     longest: int = 0
     requests: int = 0  # a group runs 64
     was_short: bool = False  # a leader says so until its next step
+    rate: int = 0  # new requests a tick, which leaders meter. A worker can serve about 4.
 
 
 @dataclass
@@ -47,6 +49,7 @@ class Process:
     frozen_at: float | None = None
     died_at: float | None = None
     max_width: int = 0
+    meter: Meter = field(default_factory=Meter)
 
 
 class World:
@@ -223,7 +226,17 @@ class World:
             waiting=max(requests - 64, int(is_short)),
             max_width=leader.max_width,
             missing_shards=self.missing_shards,
+            totals=self._meter(leader, leaders) if load.rate else leader.meter.totals(),
         )
+
+    def _meter(self, leader, leaders):
+        width = leader.stats.layout.width
+        for _ in range([p is leader for p in leaders].index(True), self.load.rate, len(leaders)):
+            leader.meter.request(100)
+            leader.meter.prompts(0, 0, 100, 0.11 / width)
+            leader.meter.first_token(0.2)
+            leader.meter.decodes(1, 105, 0.01 / width, steps=10)
+        return leader.meter.totals()
 
     def _finish(self, action, is_known):
         match action:

@@ -1,6 +1,5 @@
 """The cheapest shape that meets the latency targets. It changes only for a clear reason."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +8,7 @@ from elasticllm.core.policy.actions import widths_of
 from elasticllm.core.policy.capacity import MISSES, total_rate
 from elasticllm.core.policy.limits import Limits
 from elasticllm.core.policy.observation import Observation
-from elasticllm.core.policy.outlook import Outlook
+from elasticllm.core.policy.outlook import Outlook, targets_of
 from elasticllm.core.spec import Spec
 from elasticllm.core.stats import ModelInfo
 
@@ -53,6 +52,8 @@ class Chooser:
             return goal
         shape, why = choice
         reason = f"{why}; {list(shape)} takes {self._rate(shape):.3g}/s within the targets"
+        if self.outlook.targets != targets_of(self.spec):
+            reason += ", eased because even an idle group misses them"
         return Goal(shape=shape, reason=reason, since=seen.now)
 
     def _repair(self, shape: Widths) -> tuple[Widths, str] | None:
@@ -146,10 +147,7 @@ class Chooser:
         spec, budget, steps = self.spec, self.limits.budget, self._steps
         longest = max(self.outlook.demand.peaks.longest, self.outlook.demand.periods[-1].longest)
         holding = next((width for width in steps if self._blocks(width) >= longest), steps[-1])
-        # The link between nodes counts as slow until a group that had to span them has timed it.
-        together = max(Counter(worker.node for worker in self.seen.usable).values(), default=0)
-        if not self.outlook.costs.links:
-            steps = [width for width in steps if width <= max(holding, together)]
+        steps = [width for width in steps if width <= max(steps[0], self.outlook.widest)]
         for index, width in enumerate(steps):
             first = max(width, holding)
             shape = (first, *[width] * (spec.min_replicas - 1))

@@ -56,7 +56,7 @@ class History:
             targets=(spec.autoscaling.target_ttft_s, spec.autoscaling.target_tpot_s),
         )
         rules = spec.autoscaling
-        has_a_choice = rules.has_targets or spec.max_replicas > 1 < spec.max_width
+        has_a_choice = rules.has_targets or min(spec.max_replicas, spec.max_width) > 1
         if (
             rules.enabled
             and rules.policy == "cost"
@@ -78,6 +78,7 @@ class History:
                 (replica, samples[-1][1].totals)
                 for replica in seen.up_to_date
                 if (samples := self.samples.get(_key(replica)))
+                and samples[-1][1].totals.requests <= replica.stats.totals.requests
             ]
             outlook = outlook.after(readings, seen.now - self.now, spec, seen, start_s)
         limits = find_limits(spec, model, seen.unit_size)
@@ -86,7 +87,7 @@ class History:
         widths = [
             w for w in range(limits.floor, limits.ceiling + 1) if model.kv_blocks_by_width[w - 1]
         ]
-        outlook = outlook.refreshed(spec, model, widths, seen.now)
+        outlook = outlook.refreshed(spec, model, widths, seen)
         is_free = not (seen.is_pinned or spec.paused) and list(outlook.capacities) == widths
         if not (spec.autoscaling.has_targets and is_free):
             return replace(new, outlook=outlook)

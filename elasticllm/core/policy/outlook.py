@@ -1,10 +1,12 @@
 """All that the cost policy learns from the leaders' totals, kept as running sums."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import exp, inf
 from statistics import median_high
 
+from elasticllm.core.layout import useful_widths
 from elasticllm.core.options import DEFAULT_MAX_NUM_SEQS
 from elasticllm.core.policy.capacity import (
     Capacity,
@@ -26,7 +28,7 @@ REFRESH_S = 10.0
 HOLD_STARTS = 10  # a worker is kept for this many times as long as it takes to get another
 UNTRIED = 0.9  # the share of its calculated capacity that a width is trusted with before it has run
 UNPROVEN = 0.8  # the same for shrinking, until a higher load has been served in time
-OUT_OF_REACH = 1.5  # a target that even an idle group misses is taken as this many times its best
+OUT_OF_REACH = 2.0  # a target that even an idle group misses is taken as this many times its best
 LINGER_S = 10.0  # a burst's misses are counted some time after it
 
 
@@ -36,6 +38,8 @@ class Outlook:
     demand: Demand = field(default_factory=Demand)
     record: Record = field(default_factory=Record)
     load: float = 0.0  # as in Record, at its recent peak
+    targets: Targets = field(default_factory=Targets)  # eased where they are out of reach
+    widest: int = 0  # that it is safe to try
     refreshed_at: float = -inf
     calculated: Mapping[int, Capacity] = field(default_factory=dict)  # of one group, by width
     capacities: Mapping[int, Capacity] = field(default_factory=dict)  # corrected by the record
@@ -53,7 +57,7 @@ class Outlook:
     ) -> "Outlook":
         """`readings` pairs each group with its totals of `seconds` ago."""
         rules, costs, counts, late = spec.autoscaling, self.costs, Counts(), 0.0
-        targets = _targets(spec)
+        targets = self.targets
         for replica, old in readings:
             new = replica.stats.totals
             counts = counts.plus(old, new)
@@ -82,9 +86,10 @@ class Outlook:
         return replace(self, costs=costs, demand=demand, record=record, load=load)
 
     def refreshed(
-        self, spec: Spec, model: ModelInfo, widths: Sequence[int], now: float
+        self, spec: Spec, model: ModelInfo, widths: Sequence[int], seen: Observation
     ) -> "Outlook":
         """Work out the capacities again, if they are old or of other widths."""
+        now = seen.now
         is_fresh = now - self.refreshed_at < min(REFRESH_S, 1 + self.demand.watched_s / 10)
         if is_fresh and list(self.calculated) == list(widths):
             return self
@@ -99,11 +104,12 @@ class Outlook:
             )
             for width in widths
         }
-        idle = zip(*(when_idle(*group, mix) for group in groups.values()), strict=True)
+        widest = max(widths[0], self._widest_to_try(max(measured), model, seen))
+        idle = zip(*(when_idle(*groups[w], mix) for w in widths if w <= widest), strict=True)
         targets = Targets(
             *(
                 target if min(times) < target else OUT_OF_REACH * min(times)
-                for target, times in zip(_targets(spec), idle, strict=True)
+                for target, times in zip(targets_of(spec), idle, strict=True)
             )
         )
         calculated = {width: find_capacity(*group, mix, targets) for width, group in groups.items()}
@@ -125,6 +131,8 @@ class Outlook:
         return replace(
             self,
             record=record,
+            targets=targets,
+            widest=widest,
             refreshed_at=now,
             calculated=calculated,
             capacities={width: calculated[width].times(trust[width]) for width in widths},
@@ -133,6 +141,14 @@ class Outlook:
             weight=1 / find_capacity(*groups[widths[0]], mix, Targets()).evened,
         )
 
+    def _widest_to_try(self, measured: int, model: ModelInfo, seen: Observation) -> int:
+        """One step beyond what is known. A link between nodes counts as slow until it is timed."""
+        wider = next((w for w in useful_widths(model.num_shards) if w > measured), measured)
+        if self.costs.links:
+            return wider
+        together = max(Counter(worker.node for worker in seen.usable).values(), default=0)
+        return max(measured, min(wider, together))
 
-def _targets(spec: Spec) -> Targets:
+
+def targets_of(spec: Spec) -> Targets:
     return Targets(spec.autoscaling.target_ttft_s or inf, spec.autoscaling.target_tpot_s or inf)

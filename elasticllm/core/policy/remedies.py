@@ -50,14 +50,14 @@ class Remedies(Thresholds):
     def _split(
         self, replica: Replica, others: list[Replica], window: list[GroupStats]
     ) -> tuple[list[int], str] | None:
-        running = max(stats.kv_blocks_used for stats in window)
+        used = max(stats.kv_blocks_used for stats in window)
         longest = max(stats.kv_blocks_longest for stats in window)
         for width in self.limits.steps(replica.model):
             count, blocks = replica.width // width, replica.blocks(width)
             if (
                 replica.width == count * width
                 and 1 < count <= self.spec.max_replicas - len(others)
-                and running <= self.spec.autoscaling.narrow_below * blocks
+                and used <= self.spec.autoscaling.narrow_below * count * blocks
                 and longest <= blocks
                 and not self._is_better(replica.width, width)
             ):

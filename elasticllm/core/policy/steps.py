@@ -210,7 +210,9 @@ class Steps:
         is_outside_bounds = len(self._seen.settled) > self._spec.max_replicas or any(
             not self._limits.floor <= source.width <= self._limits.ceiling for source in sources
         )
-        must_happen = is_outside_bounds and not self._seen.is_pinned
+        # An overloaded group fills its cache, so a split that relieves it cannot wait for room.
+        relieves = bool(self._history.goal) and any(source.stats.waiting for source in sources)
+        must_happen = (is_outside_bounds or relieves) and not self._seen.is_pinned
         self._regroup(sources, divide(sources, spares, widths), reason, must_happen=must_happen)
         return targets
 

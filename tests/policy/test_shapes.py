@@ -149,6 +149,13 @@ def test_a_terminated_replica_with_no_replacement_is_absorbed():
     assert [regroup.change for regroup in world.run(4).done(Regroup)] == ["from [1, 1] to [1]"]
 
 
+def test_a_request_that_outgrows_its_group_is_carried_to_a_wider_one():
+    world = shaped(2, 1)
+    world.load = Load(longest=150, has_outgrown=True)
+    assert (world.run(30).shape, steps(world)) == ([2, 1], ["from [2, 1] to [2, 1]"])
+    assert world.done(Regroup)[0].reason == "a request needs 150 KV blocks of 100"
+
+
 def test_a_pinned_shape_comes_back_after_a_loss():
     world = shaped(3, 1)
     world.kill(max(world.groups, key=len)[1])

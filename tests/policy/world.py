@@ -38,6 +38,7 @@ class Load:
     longest: int = 0
     requests: int = 0  # a group runs 64
     was_short: bool = False  # a leader says so until its next step
+    has_outgrown: bool = False  # the longest request is on the narrowest group, until a regroup
     rate: int = 0  # new requests a tick, which leaders meter. A worker can serve about 4.
 
 
@@ -213,7 +214,8 @@ class World:
         leaders, load = self.leaders, self.load
         sizes = [self.blocks[each.stats.layout.width - 1] for each in leaders]
         total = self.blocks[leader.stats.layout.width - 1]
-        longest = load.longest if leader is leaders[sizes.index(max(sizes))] else 0
+        holder = sizes.index(min(sizes) if load.has_outgrown else max(sizes))
+        longest = load.longest if leader is leaders[holder] else 0
         wanted, requests = load.blocks * total // sum(sizes), load.requests // len(leaders)
         is_short = max(wanted, longest) > total
         return GroupStats(
@@ -285,6 +287,7 @@ class World:
             for member in source.members:
                 self._set(member.address, layout=None, shards=())
         assert not any(process.stats.shards for process in involved)
+        self.load = replace(self.load, has_outgrown=False)
         widest = max(leaders, key=lambda leader: leader.max_width)
         for layout in action.targets:
             self._switch(action, layout, widest)

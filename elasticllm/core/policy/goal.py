@@ -89,7 +89,7 @@ class Chooser:
         return best, f"{why.format(need)}, and {list(shape)} is short of {lack} above {takes:.3g}"
 
     def _shrink(self, goal: Goal) -> tuple[Widths, str] | None:
-        """To what would have carried the recent peaks, even of the heaviest recent requests."""
+        """To what would have carried the recent peaks, by the assured capacities."""
         demand, assured = self.outlook.demand, self.outlook.assured
         is_early = self.seen.now - goal.since < self.spec.autoscaling.narrow_after_s
         if is_early or demand.watched_s < demand.peaks.span_s:
@@ -143,7 +143,7 @@ class Chooser:
         return max(self._candidates(rate, takes), key=merit)
 
     def _candidates(self, rate: float, takes: Takes) -> Iterator[Widths]:
-        """Like groups, since requests are spread evenly, but for one that holds the longest."""
+        """Like groups, since requests are spread evenly. The first holds the longest request."""
         spec, budget, steps = self.spec, self.limits.budget, self._steps
         longest = max(self.outlook.demand.peaks.longest, self.outlook.demand.periods[-1].longest)
         holding = next((width for width in steps if self._blocks(width) >= longest), steps[-1])

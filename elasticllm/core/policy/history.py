@@ -57,13 +57,8 @@ class History:
         )
         rules = spec.autoscaling
         has_a_choice = rules.has_targets or min(spec.max_replicas, spec.max_width) > 1
-        if (
-            rules.enabled
-            and rules.policy == "cost"
-            and has_a_choice
-            and model
-            and model == self.model
-        ):
+        needs_costs = rules.enabled and rules.policy == "cost" and has_a_choice
+        if needs_costs and model and model == self.model:
             return self._look_ahead(history, model, seen, spec)
         return history
 

@@ -98,6 +98,10 @@ class Replica:
     def is_draining(self) -> bool:
         return len(self.staying) < self.width
 
+    @property
+    def is_too_narrow(self) -> bool:
+        return self.stats.kv_blocks_longest > self.stats.kv_blocks_total
+
     def blocks(self, width: int) -> int:
         return self.model.kv_blocks_by_width[width - 1]
 

@@ -100,13 +100,22 @@ def _assign(shape: Sequence[int], reason: str, seen: Observation) -> list[Target
         stats, leader = replica.stats, replica.workers[0]
         return (
             not stats.missing_shards,
-            replica.is_draining or stats.kv_blocks_longest > stats.kv_blocks_total,
+            replica.is_draining,
             stats.short_of_cache,
             *(units[leader.unit], nodes[leader.node], leader.node, leader.created_at, leader.unit),
         )
 
-    targets, others = [], []
-    for replica in sorted(seen.settled, key=readiness):
+    targets, others, rest = [], [], list(seen.settled)
+    # A request can outgrow its group while another would hold it. Then the two trade widths.
+    for replica in seen.settled:
+        longest = replica.stats.kv_blocks_longest
+        if widths and replica.is_too_narrow and replica.blocks(widths[0]) >= longest:
+            if widths[0] in (other.width for other in seen.settled):
+                reason = f"a request needs {longest} KV blocks of {replica.stats.kv_blocks_total}"
+            targets.append(Target(replica=replica, width=widths.pop(0), reason=reason))
+            rest.remove(replica)
+            break
+    for replica in sorted(rest, key=readiness):
         if replica.width in widths or replica.stats.missing_shards:
             targets.append(Target(replica=replica, width=replica.width))
             if widths:

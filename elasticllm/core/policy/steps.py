@@ -202,9 +202,10 @@ class Steps:
         reason = next(iter(reasons), targets[0].reason)
         widths = [target.width for target in targets if target.width]
         if sum(widths) > have and self._is_stalled:
-            widths = self._cut_down(widths, have, sources[0])
-            reason += ", and no more workers are to be had"
-        if sum(widths) > have or sorted(widths) == sorted(source.width for source in sources):
+            fewer = self._cut_down(widths, have, sources[0])
+            if sorted(fewer) != sorted(source.width for source in sources):
+                widths, reason = fewer, f"{reason}, and no more workers are to be had"
+        if sum(widths) > have:
             self._hold(replace(targets[0], reason=reason), spares)
             return targets
         is_outside_bounds = len(self._seen.settled) > self._spec.max_replicas or any(
@@ -218,7 +219,7 @@ class Steps:
 
     def _cut_down(self, widths: list[int], workers: int, like: Replica) -> list[int]:
         """The widest groups first, each as wide as it usefully can be."""
-        steps, cut = self._limits.steps(like.model), []
+        steps, cut = self._limits.steps(like.model), list[int]()
         for wanted in sorted(widths, reverse=True):
             most = min(wanted, workers - sum(cut))
             if width := max((w for w in (wanted, *steps) if w <= most), default=0):

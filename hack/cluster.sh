@@ -265,6 +265,8 @@ node_launch() {
                 cat "$parent/cpuset.mems" >"$dir/cpuset.mems"
             fi
         done
+        # By default, all nodes and pods together would get as much of a busy machine as one process.
+        if [[ ,$controller, == *,cpu,* ]]; then echo 4096 >"$parent/$CGROUP_NAME/cpu.shares"; fi
         echo $$ >"$parent/$CGROUP_NAME/$name/cgroup.procs"
     done <"$STATE/cgroups"
     exec nsenter --net="/run/netns/$name" \
@@ -385,7 +387,7 @@ cmd_add_node() {
     require_up
     while [[ -d $STATE/nodes/node$n ]]; do n=$((n + 1)); done
     start_node "$n"
-    wait_for 300 "node$n" node_usable "node$n"
+    wait_for 840 "node$n" node_usable "node$n"
     echo "node$n"
 }
 

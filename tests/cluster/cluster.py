@@ -19,7 +19,7 @@ DEADLINE_S = 240
 
 def run(*command, stdin=None):
     done = subprocess.run(
-        list(map(str, command)), input=stdin, text=True, capture_output=True, timeout=600
+        list(map(str, command)), input=stdin, text=True, capture_output=True, timeout=900
     )
     if done.returncode:
         raise RuntimeError(f"{' '.join(map(str, command))}: {done.stderr}")

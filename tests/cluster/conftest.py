@@ -21,6 +21,7 @@ from tests.cluster.served import Served, claim_models
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "quick: part of hack/test-cluster.sh --quick")
+    config.addinivalue_line("markers", "last: changes the cluster for good")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -28,7 +29,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.is_relative_to(Path(__file__).parent):
             item.add_marker(pytest.mark.cluster)
-            item.add_marker(pytest.mark.timeout(900))
+            item.add_marker(pytest.mark.timeout(1200))
+    items.sort(key=lambda item: bool(item.get_closest_marker("last")))
 
 
 @pytest.hookimpl(wrapper=True)

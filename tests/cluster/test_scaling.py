@@ -115,6 +115,7 @@ def test_the_example_moves_a_shard_while_paused(chat, monkeypatch):
     assert refused.is_client_error
 
 
+@pytest.mark.last
 def test_a_pending_worker_joins_when_a_node_is_added(chat):
     set_gpus(node1=1, node2=0)
     before = chat.create_tiny().settle([1])
@@ -123,8 +124,5 @@ def test_a_pending_worker_joins_when_a_node_is_added(chat):
         assert "nvidia.com/gpu" in chat.wait_for_reason("Progressing", "Unschedulable")
         node = run(ROOT / "hack/cluster.sh", "add-node").strip()
         set_gpus(**{node: 1})
-        try:
-            after = chat.settle([2])
-        finally:  # later tests count on two nodes, and what runs here may stay
-            kubectl("taint", "node", node, "elasticllm.io/test:NoSchedule")
+        after = chat.settle([2])
     assert {worker["node"] for worker in members(after)} == {"node1", node}

@@ -14,8 +14,9 @@ STREAMS = 4
 CHUNKS = 400
 
 
-def _serve(ports: multiprocessing.Queue) -> None:
-    keep_freed_pages()
+def _serve(ports: multiprocessing.Queue, tuned: bool) -> None:
+    if tuned:
+        keep_freed_pages()
     chunk = bytes(CHUNK_BYTES)
     send = grpc.unary_stream_rpc_method_handler(lambda *_: iter([chunk] * CHUNKS))
     handlers = [grpc.method_handlers_generic_handler("bare", {"Send": send})]
@@ -30,10 +31,12 @@ def _receive(address: str) -> int:
         return sum(map(len, channel.unary_stream("/bare/Send")(b"", wait_for_ready=True)))
 
 
-def bytes_per_second() -> float:
-    keep_freed_pages()  # as the workers do
+def bytes_per_second(tuned: bool) -> float:
+    """`tuned` takes the workers' heap settings, which this process then keeps."""
+    if tuned:
+        keep_freed_pages()
     spawn = multiprocessing.get_context("spawn")
-    server = spawn.Process(target=_serve, args=(ports := spawn.Queue(),))
+    server = spawn.Process(target=_serve, args=(ports := spawn.Queue(), tuned))
     server.start()
     try:
         address, start = f"127.0.0.1:{ports.get()}", time.perf_counter()

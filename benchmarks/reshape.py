@@ -59,7 +59,8 @@ class Load:
 async def main(cpu: bool, grpc: bool, times: int) -> None:
     if grpc:
         os.environ["ELASTICLLM_NO_CUDA_IPC"] = "1"
-        print(f"four bare gRPC streams: {bytes_per_second() / 1e9:.2f} GB/s")
+        for name, tuned in (("the default heap", False), ("a worker's heap settings", True)):
+            print(f"four bare gRPC streams, with {name}: {bytes_per_second(tuned) / 1e9:.2f} GB/s")
     if cpu:
         model, count, length = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 100
         options = {"device": "cpu", "worker_memory": "1GiB"}
@@ -72,6 +73,7 @@ async def main(cpu: bool, grpc: bool, times: int) -> None:
         max_tensor_parallel_size=2,
         autoscale=False,
         spares=1,
+        max_workers=2,  # or the next spare would start up on the same device meanwhile
         skip_tokenizer_init=True,
         enable_prefix_caching=False,
         **options,

@@ -6,6 +6,7 @@ python -m benchmarks.versus_vllm [--shape llama-3-8b] [--workloads W1,W4] [--eng
 import argparse
 import importlib
 import json
+import os
 import random
 import statistics
 import subprocess
@@ -14,6 +15,8 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import psutil
 
 from benchmarks.shapes import SHAPES, write_shape
 
@@ -69,10 +72,12 @@ def measure(engine: str, shape: str, names: list[str], options: dict[str, Any]) 
 
     seconds(Workload([(128, 1)], 1))
     result = {"start": time.perf_counter() - began, "kv_tokens": kv_tokens(engine, llm)}
+    print(f"{engine}: {result}", flush=True)
     for name in names:
         workload = WORKLOADS[name]
         seconds(workload, shorten=8)  # a warm-up
         result[name] = statistics.median(seconds(workload) for _ in range(workload.repeats))
+        print(f"{engine} {name}: {describe(name, result[name])}", flush=True)
     return result
 
 
@@ -109,7 +114,10 @@ def main() -> None:
     if args.result:
         options = json.loads(args.options) if args.engines == "elasticllm" else {}
         args.result.write_text(json.dumps(measure(args.engines, args.shape, names, options)))
-        return
+        for child in (children := psutil.Process().children(recursive=True)):
+            child.kill()
+        psutil.wait_procs(children, timeout=10)
+        os._exit(0)  # vLLM can hang on its way out
     results = {}
     for engine in args.engines.split(","):
         python = args.vllm_python if engine == "vllm" else sys.executable

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 
 from xxhash import xxh3_64
@@ -23,7 +24,7 @@ class TensorInfo:
     def of(cls, chunk: TensorChunk) -> "TensorInfo":
         return cls(chunk.name, chunk.dtype, tuple(chunk.shape))
 
-    @property
+    @cached_property
     def size(self) -> int:
         return prod(self.shape) * ITEM_BYTES[self.dtype]
 

@@ -58,6 +58,9 @@ class Device:
     def wait(self) -> None:
         """Until the work that this thread started is done."""
 
+    def after_transfers(self) -> None:
+        """Let the work that this thread starts from now on follow what transfers have started."""
+
     def mark(self) -> Any:
         """An event after the work started so far, or None if that is done."""
 
@@ -105,6 +108,9 @@ class CudaDevice(Device):
 
     def wait(self) -> None:
         torch.cuda.current_stream(self.torch).synchronize()
+
+    def after_transfers(self) -> None:
+        torch.cuda.current_stream(self.torch).wait_stream(self._transfers)
 
     def mark(self) -> Any:
         return torch.cuda.current_stream(self.torch).record_event()

@@ -77,6 +77,7 @@ class Membership:
     def _run(self, epoch: Epoch, leader: Leader | None) -> None:
         torch.set_num_threads(epoch.threads)
         try:
+            self.model.device.after_transfers()
             if leader:
                 leader.serve(epoch)
             else:
@@ -112,9 +113,9 @@ class Membership:
             _exit("a step is stuck on a lost peer")
 
     def retire(self, epoch: Epoch) -> None:
+        """After this, it uses no pages, and may be closed."""
         self._wait_for_engine(epoch)
         self._runs.pop(epoch, None)
-        epoch.close()
 
     def leave_if_ended(self) -> None:
         """Drop the KV, which is of no use without the other members', and keep the weights."""
@@ -122,6 +123,7 @@ class Membership:
             if self.leader:
                 self.leader.close(f"the group was lost: {self.epoch.failure or 'a switch failed'}")
             self.retire(self.epoch)
+            self.epoch.close()
             self.adopt(None, None)
             self.model.store.hold(self.model.store.shards, 0)
 

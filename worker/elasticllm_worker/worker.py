@@ -195,6 +195,7 @@ class Worker:
         except BaseException:
             self._release()
             raise
+        gc.disable()  # a collection would add its milliseconds to the pause
         return self.lease
 
     @contextmanager
@@ -221,6 +222,7 @@ class Worker:
         lease = self.lease
         if lease and lease.reshape_id == reshape_id and lease.finish():
             self.lease = None
+            gc.enable()
             self._release()
             lease.finished.set()
 

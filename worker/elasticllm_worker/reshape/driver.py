@@ -117,7 +117,7 @@ class Reshape:
 
         self._bytes_moved += sum(self._each(append, moves))
 
-    def _carry_kv(self, loads: Iterable[tuple[Move, bytes, bytes]]) -> None:
+    def _carry_kv(self, loads: Sequence[tuple[Move, bytes, bytes]]) -> None:
         """Each move has its source slots, and its target slots if those are others."""
 
         def carry(load: tuple[Move, bytes, bytes]) -> int:
@@ -131,7 +131,8 @@ class Reshape:
             )
             return int(self._peers.call(move.target.address, "Carry", request).bytes_received)
 
-        self._bytes_moved += sum(self._each(carry, loads))
+        # This is most of the pause, to which a hop between threads would add a tenth.
+        self._bytes_moved += carry(*loads) if len(loads) == 1 else sum(self._each(carry, loads))
 
     def _lease_request(self, member: Member) -> peer_pb.LeaseRequest:
         sources, targets = self._sources, self._targets

@@ -157,12 +157,20 @@ class Lease:
             self.epoch.fail("the reshape was rolled back")
         with self._changed:
             self._changed.wait_for(lambda: not self._calls)
+        self._store.device.adopt_transfer_thread()
+        self._store.device.wait()
         self._let_go()
         if unused := self._old if self._committed else self.epoch:
             self._membership.retire(unused)
         self._settle()
-        self.staging.close()
+        # A GPU's driver frees buffers and graphs between steps, for which nobody needs to wait.
+        threading.Thread(target=self._free, args=[unused], name="free", daemon=True).start()
         return True
+
+    def _free(self, unused: Epoch | None) -> None:
+        if unused:
+            unused.close()
+        self.staging.close()
 
     def _let_go(self) -> None:
         """Of the group that this worker led. No call uses the lease any more."""

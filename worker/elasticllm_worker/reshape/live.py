@@ -54,7 +54,7 @@ class LiveReshape(Reshape):
     def _copy_slots(self, slots: Ints) -> None:
         if len(slots):
             packed = pack_slots(slots)
-            self._carry_kv((move, packed, b"") for move in self._moves)
+            self._carry_kv([(move, packed, b"") for move in self._moves])
 
     def _copy(self) -> None:
         try:

@@ -14,6 +14,8 @@ from elasticllm_worker.engine.streams import Moves
 from elasticllm_worker.kernels import BLOCK_SIZE
 from elasticllm_worker.peers import Peers
 
+_NO_SLOTS = np.unique(np.empty(0, np.int32))  # its first call imports modules, which stalls steps
+
 
 def check_fit(where: str, stats: list[GroupStats], sizes: list[int], may_preempt: bool) -> None:
     """Refuse to move these groups' requests into caches of these sizes."""
@@ -65,7 +67,7 @@ class Source:
         """The slots that steps have written since the last such call."""
         with self.leader.locked():
             written, self.leader.written_slots = self.leader.written_slots, []
-        return np.unique(np.concatenate([np.empty(0, np.int32), *(written or ())]))
+        return np.unique(np.concatenate([_NO_SLOTS, *(written or ())]))
 
     def hold_prefill(self) -> None:
         with self.leader.locked() as scheduler:

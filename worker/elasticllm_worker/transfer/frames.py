@@ -5,6 +5,7 @@ field, with a length of fixed width, and then the rest of the message as protobu
 """
 
 import ctypes
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,13 @@ _new_bytes: Any = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_
 _address_of: Any = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(
     ("PyBytes_AsString", ctypes.pythonapi)
 )
+_view_of: Any = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
+)(("PyMemoryView_FromMemory", ctypes.pythonapi))
+_WRITABLE = 0x200
 
 
+@lru_cache(64)
 def _head(size: int) -> bytes:
     return bytes([_DATA_TAG, *(size >> shift & 127 | 128 for shift in (0, 7, 14)), size >> 21])
 
@@ -34,9 +40,9 @@ def frame(info: TensorInfo, offset: int, data: NDArray[np.uint8], model_id: str)
     rest = info.header(offset, checksum(data.data), model_id).SerializeToString()
     end = _START + len(data)
     made: bytes = _new_bytes(None, end + len(rest))
-    place = np.frombuffer((ctypes.c_uint8 * len(made)).from_address(_address_of(made)), np.uint8)
-    place.data[:_START], place.data[end:] = _head(len(data)), rest
-    place[_START:end] = data
+    place = _view_of(_address_of(made), len(made), _WRITABLE)
+    place[:_START], place[end:] = _head(len(data)), rest
+    np.copyto(np.frombuffer(place, np.uint8, len(data), _START), data)
     return made
 
 

@@ -51,7 +51,10 @@ class Staging:
         return self._buffers[handle]
 
     def pull(self, source: str, cargo: Cargo) -> int | None:
-        """Return the bytes copied, or None if this source must send chunks."""
+        """Return the bytes copied, or None if this source must send chunks.
+
+        The last ones may still be on their way within the device, while a switch goes ahead.
+        """
         if not self._enabled or source in self._out_of_reach:
             return None
         items = items_of(self._model, cargo)
@@ -63,10 +66,10 @@ class Staging:
                 )
                 request.export.MergeFrom(cargo.request())
                 for batch in batches(items, BUFFER_BYTES):
+                    self._model.device.wait()  # until the buffer is empty
                     self._peers.call(source, "Stage", request)
                     request.ClearField("export")
                     batch.empty(buffer.data)
-                    self._model.device.wait()
         except FailedPreconditionError as error:
             logger.info("shards from %s come by gRPC: %s", source, error)
             self._out_of_reach.add(source)
@@ -86,6 +89,5 @@ class Staging:
         self._model.device.wait()
 
     def close(self) -> None:
-        """The driver frees a buffer only between steps, for which the release need not wait."""
         for buffer in self._buffers.values():
-            threading.Thread(target=buffer.close, name="unstage", daemon=True).start()
+            buffer.close()

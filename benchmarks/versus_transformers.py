@@ -4,6 +4,7 @@ python -m benchmarks.versus_transformers
 """
 
 import random
+import sys
 import time
 from collections.abc import Callable
 from statistics import median
@@ -30,6 +31,7 @@ def seconds(run: Callable[[Requests], None], requests: Requests, repeats: int = 
         start = time.perf_counter()
         run(requests)
         times.append(time.perf_counter() - start)
+    print(f"{len(requests)} requests: {median(times):.2f} s", file=sys.stderr, flush=True)
     return median(times)
 
 

@@ -64,6 +64,9 @@ def _set_up(host: str, shares_gpu: bool) -> None:
     settings = {
         "NCCL_RUNTIME_CONNECT": "0",  # connect in prepare, not in the new layout's first step
         "GOMP_SPINCOUNT": "5000",  # spans the gap between two operations, but not a busy neighbour
+        # oneDNN keeps 0.7 MiB of code for each shape of a product, and makes it in 1 ms.
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+        "LRU_CACHE_CAPACITY": "64",
     }
     with suppress(ValueError):
         if ipaddress.ip_address(host).is_loopback:

@@ -8,7 +8,10 @@ from elasticllm_worker.kernels.cpu.attention import PagedAttention
 from elasticllm_worker.kernels.cpu.sampling import sample
 from elasticllm_worker.kernels.interface import SamplingRows
 
-_FASTER_TRANSPOSED = range(2, 5)  # token counts, by a third with MKL
+_HAS_ONEDNN = (
+    torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
+)
+_ONEDNN_WEIGHTS = 1 << 16  # for fewer, its 20 microseconds a call outweigh the gain
 
 
 class CpuKernels:
@@ -23,15 +26,22 @@ class CpuKernels:
         return table.index_select(0, held).masked_fill_((rows != held)[:, None], 0)
 
     def column_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if bias is None and len(x) in _FASTER_TRANSPOSED:
-            return torch.mm(weight, x.T).T.contiguous()
+        # PyTorch gives float32 to MKL, which is half as fast on AMD's processors.
+        if (
+            _HAS_ONEDNN
+            and x.dtype == torch.float32
+            and len(x)
+            and weight.numel() >= _ONEDNN_WEIGHTS
+        ):
+            product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+            return product
         return functional.linear(x, weight, bias)
 
     def relu_linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return self.column_linear(x, weight, bias).relu_()
 
     def row_linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        return torch.mm(x, weight)
+        return self.column_linear(x, weight.T)
 
     def gated_linear(self, x: Tensor, weight: Tensor) -> Tensor:
         both = self.column_linear(x, weight.flatten(0, 1))

@@ -143,7 +143,8 @@ def read_results(path: Path) -> Results:
         ) from None
     if not isinstance(data, dict):
         raise InvalidArgumentError(f"{path} must hold one JSON object, with the results' keys")
-    if (version := str(data.get("format_version", FORMAT_VERSION))) != str(FORMAT_VERSION):
+    version = str(data.get("format_version", FORMAT_VERSION)).removesuffix(".0")
+    if version != str(FORMAT_VERSION):
         raise InvalidArgumentError(
             f"{path} has format_version {version:.20}, but this ElasticLLM reads only "
             f"{FORMAT_VERSION}: upgrade it"

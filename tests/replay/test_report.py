@@ -50,7 +50,9 @@ def test_every_key_is_documented():
 
 
 def test_keys_added_later_and_other_encodings_do_no_harm():
-    Path("later.json").write_text(json.dumps(BASE | {"added_later": 1}), encoding="utf-16")
+    Path("later.json").write_text(
+        json.dumps(BASE | {"added_later": 1, "format_version": 1.0}), encoding="utf-16"
+    )
     assert read_results(Path("later.json")) == Results(**BASE)
 
 

@@ -1,13 +1,18 @@
 import json
+import re
+from pathlib import Path
 
 import pytest
+from typer.main import get_command
 from typer.testing import CliRunner
 
 from elasticllm.cli import build_app
 from elasticllm.core.errors import ElasticLLMError
 from elasticllm.replay.results import read_results
+from elasticllm.simulate.hardware import Gpu, Link
 from tests.simulate.support import CONFIG, GPU, random_rows
 
+DOCS = Path(__file__).parents[2] / "docs" / "simulate.md"
 # The one long row fits no cache of width 1, and the last is beyond the context.
 ROWS = [*random_rows(0, 60, 20), (21, 1500, 5), (22, 3000, 5)]
 
@@ -86,3 +91,11 @@ def test_every_shape_and_another_start_can_be_asked_for(cli):
 def test_bad_input_is_refused_with_its_cause(cli, flags, cause):
     with pytest.raises(ElasticLLMError, match=cause):
         simulate(cli, flags)
+
+
+def test_every_flag_and_every_key_of_a_profile_is_documented():
+    command = get_command(build_app(("simulate", "report"))).commands["simulate"]
+    flags = {param.opts[0] for param in command.params if param.opts[0].startswith("--")}
+    named = set(re.findall(r"`([\w-]+)", DOCS.read_text()))
+    assert len(flags) > 20
+    assert {*flags, *Gpu.model_fields, *Link.model_fields} - named == set()

@@ -28,7 +28,9 @@ def times_of(name):
     prompts = {n: cost(n, 1, 0, n * (n + 1) // 2) for n in step_costs.PROMPTS["cuda"]}
     decodes = [(n, n * length) for n, length in step_costs.DECODES["cuda"]]
     return {
-        "model": name, "config": SHAPES[name], "options": {},
+        "model": name,
+        "config": SHAPES[name],
+        "options": {},
         **H100.model_dump(include={"device", "dtype", "memory_bytes"}),
         "prompts": [{"tokens": n, "seconds": s + H100.client_s} for n, s in prompts.items()],
         "decodes": [{"requests": n, "context": c, "seconds": cost(n, n, c, 0)} for n, c in decodes],

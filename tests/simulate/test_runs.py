@@ -72,7 +72,8 @@ def test_replica_only_autoscaling_adds_groups_and_never_widens():
 
 class Script:
     def __init__(self, rows, shape, *, batcher=CountingBatcher, copy_rate=1e9, **options):
-        link = read_profile(Link, "slow").model_copy(update={"copy_bytes_per_s": copy_rate})
+        prices = {"copy_bytes_per_s": copy_rate, "prepare_s": 1.1, "pause_s": 0.049}
+        link = read_profile(Link, "slow").model_copy(update=prices)
         each = simulation(rows, link=link, **options)
         self.setup, self.ledger = each.setup, Ledger(len(rows), each.targets)
         self.fleet = Fleet(each.setup, self.ledger, batcher)

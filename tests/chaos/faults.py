@@ -18,7 +18,8 @@ class Fault:
     role: str
     step: str
     width: int  # of the group before it
-    change: int | str | None = None  # the reshape: to a width, or off the "leader" or a "follower"
+    # The reshape: to a width, off the "leader" or a "follower", or from one shape to another.
+    change: int | str | tuple | None = None
     point: int = 0  # how many of the step's points pass before it
     stall_s: float = 0  # how long the driver stays at that point, while the others react
     seconds: float | None = None  # of a freeze or cut; None lasts until the victim is given up
@@ -34,22 +35,34 @@ class Fault:
         return text
 
     @property
+    def shapes(self):
+        """Before and after a merge or a split. Any other fault has none."""
+        return self.change if isinstance(self.change, tuple) else None
+
+    @property
     def final_width(self):
+        if self.shapes:
+            return sum(self.shapes[1])
         return self.change if isinstance(self.change, int) else self.width
 
     @property
     def must_go_unnoticed(self):
         """No request may even have to resume."""
         is_early = self.step in ("prepare", "copy", "outside")
-        return self.kind == "corrupt" or (self.role == "newcomer" and is_early)
+        if (
+            self.kind == "corrupt"
+        ):  # but a merge's last chunks can come after its point of no return
+            return not (self.shapes and self.step == "switch")
+        return self.role == "newcomer" and is_early
 
 
 def _draw(rng, width, kind, role, step):
     if width == 1 and (role == "follower" or step == "form"):
         width = 2
     changes = [*range(width + 1, MAX_WIDTH + 1), "leader", *["follower"] * (width > 1)]
+    changes.append(((1, 1), (3,)))
     if role != "newcomer":
-        changes += range(1, width)
+        changes += [*range(1, width), ((1, 1), (2,)), ((2,), (1, 1))]
     seconds = rng.uniform(0.1, 1.5) if rng.random() < 0.7 else None
     return Fault(
         kind=kind,

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 
 from elasticllm.client.client import Client
 from elasticllm.control.controller import Controller
@@ -40,7 +41,7 @@ async def under_load(model):
     client = Client(fleet.addresses, fleet.token)
     fleet.on_change = controller.wake
     asyncio.get_running_loop().set_exception_handler(lambda _, what: fleet.casualties.append(what))
-    harness = Harness(fleet, controller, client, events)
+    harness = Harness(fleet, controller, spec, client, events)
     try:
         async with asyncio.TaskGroup() as tasks:
             controlling = tasks.create_task(controller.run())
@@ -61,8 +62,8 @@ async def under_load(model):
 
 
 class Harness:
-    def __init__(self, fleet, controller, client, events):
-        self.load, self.events = Load(client), events
+    def __init__(self, fleet, controller, spec, client, events):
+        self.load, self.events, self._spec = Load(client), events, spec
         self._fleet, self._controller, self._client = fleet, controller, client
         self._memory = {}  # what each holding of shards and blocks took when it was first seen
 
@@ -75,25 +76,34 @@ class Harness:
         (group,) = self._controller.status.groups
         return group.layout
 
-    async def reach(self, width):
-        """Wait until one group has this width, and the controller has nothing left to do."""
+    async def reach(self, to):
+        """Wait for a shape or one group's width, and until the controller has nothing to do."""
+        shape = list(to) if isinstance(to, tuple) else [to]
         while True:
             with suppress(ElasticLLMError):  # it still reports the last fault
-                await self._controller.reshape(width)
+                await self._controller.reshape(to)
                 self._controller.wake()
                 await self._controller.settle()
-                if [group.layout.width for group in self._controller.status.groups] == [width]:
+                widths = (group.layout.width for group in self._controller.status.groups)
+                if sorted(widths, reverse=True) == shape:
                     return
 
     async def suffer(self, fault):
         """Return for how long the streams were held up, or None if the fault found no mark."""
         try:
             async with asyncio.timeout(PATIENCE_S):
-                if self._layout.width != fault.width:
+                if fault.shapes:
+                    self._controller.update(replace(self._spec, max_replicas=2))
+                    await self.reach(fault.shapes[0])
+                    await self._flowing()
+                elif self._layout.width != fault.width:
                     await self.reach(fault.width)
                 resumes = self.resumes
                 self.events.clear()
                 held_up_s = await self._strike(fault)
+                if fault.shapes:
+                    await self.reach((fault.final_width,))
+                    self._controller.update(self._spec)
                 await self.reach(fault.final_width)
                 await self._flowing()
                 await self.inventory()
@@ -123,13 +133,13 @@ class Harness:
         self._fleet.on_point = on_point
         async with asyncio.TaskGroup() as tasks:
             if fault.step == "outside":
-                on_point("outside", self._layout, None, is_last=True)
+                on_point("outside", [self._layout], None, is_last=True)
             elif fault.step == "form":
                 self._fleet.at(self._layout.members[-1].address).kill()
-            elif isinstance(fault.change, int):
-                tasks.create_task(self.reach(fault.change))
+            elif not isinstance(fault.change, str):
+                tasks.create_task(self.reach(fault.shapes[1] if fault.shapes else fault.change))
             else:
-                self._member(self._layout, fault.change).leaving = True
+                self._member([self._layout], fault.change).leaving = True
             await until(lambda: struck)
             ((victim, struck_at),) = struck
             if fault.kind in ("freeze", "cut"):
@@ -137,8 +147,9 @@ class Harness:
             await self._flowing()
             return time.monotonic() - struck_at
 
-    def _member(self, layout, role):
-        return self._fleet.at(layout.members[0 if role == "leader" else -1].address)
+    def _member(self, layouts, role):
+        """The follower of a merge is the other group's leader."""
+        return self._fleet.at(_addresses(layouts)[0 if role == "leader" else -1])
 
     def _harm(self, fault, current, target):
         if fault.role != "newcomer":
@@ -213,5 +224,5 @@ class Harness:
         return sorted(holdings)
 
 
-def _addresses(layout):
-    return [member.address for member in layout.members]
+def _addresses(layouts):
+    return [member.address for layout in layouts for member in layout.members]

@@ -26,6 +26,8 @@ FAULTS = [
     Fault("kill", "follower", "copy", width=3, change=2, point=1),
     Fault("cut", "leader", "prepare", width=2, change=3, point=3, out_of_reach=True),
     Fault("kill", "leader", "form", width=3, point=4),
+    Fault("kill", "leader", "switch", width=3, change=((1, 1), (2,)), point=8),
+    Fault("corrupt", "leader", "copy", width=2, change=((2,), (1, 1))),
 ]
 
 

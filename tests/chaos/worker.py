@@ -16,6 +16,7 @@ from elasticllm_worker.engine.runner import Runner
 from elasticllm_worker.peers import Peers
 from elasticllm_worker.reshape.driver import Reshape
 from elasticllm_worker.reshape.live import LiveReshape
+from elasticllm_worker.reshape.regroup import Regroup
 from elasticllm_worker.service import server, shards
 from tests.chaos.faults import POISON, SLOW
 
@@ -94,7 +95,7 @@ def _report_points(reports):
         return run
 
     Peers.call = call_between_points
-    for driver in (Reshape, LiveReshape):
+    for driver in (Reshape, LiveReshape, Regroup):
         for name in STEP_OF.keys() & vars(driver).keys():
             setattr(driver, name, between_points(name, vars(driver)[name]))
 

@@ -1,3 +1,6 @@
+import signal
+from contextlib import closing
+
 import pytest
 
 from elasticllm.core.errors import FailedPreconditionError, UnavailableError
@@ -6,7 +9,7 @@ from elasticllm_proto.v1 import worker_pb2 as pb
 from tests.support import scenarios
 from tests.support.checkpoints import save_tiny_llama
 from tests.support.reference import assert_greedy, random_prompts, reference_logits
-from tests.support.workers import greedy, wait_until
+from tests.support.workers import Bench, greedy, wait_until
 
 
 @pytest.mark.parametrize("width", [1, 2, 3, 4])
@@ -127,3 +130,14 @@ def test_only_a_leader_of_the_named_model_generates(bench, tiny_llama):
         bench.workers[1].call("Generate", iter([]))
     with pytest.raises(FailedPreconditionError, match="not another"):
         bench.leader.call("Generate", iter([pb.GenerateRequest(model_id="another")]))
+
+
+def test_a_step_that_never_ends_loses_the_group_before_any_ping_fails(tiny_llama, monkeypatch):
+    monkeypatch.setenv("ELASTICLLM_STEP_TIMEOUT", "3")
+    with closing(Bench(2)) as bench:
+        bench.start(tiny_llama, 2)
+        generation = bench.begin([[1, 2, 3]], greedy(2000))
+        generation.wait_for_tokens(1)
+        bench.workers[1].process.send_signal(signal.SIGSTOP)
+        with pytest.raises(UnavailableError, match="a step took over 3 s"):
+            generation.result()

@@ -3,6 +3,7 @@
 import threading
 
 import grpc
+import numpy as np
 import pytest
 import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -13,7 +14,9 @@ from xxhash import xxh3_64_intdigest
 from elasticllm.core import errors
 from elasticllm.rpc import chunks as wire
 from elasticllm.rpc.channel import bearer
+from elasticllm.rpc.chunks import CHUNK_BYTES, TensorInfo, checksum
 from elasticllm_proto.v1 import worker_pb2 as pb
+from elasticllm_worker.transfer.frames import frame, unframe
 from tests.support.reference import assert_greedy, random_prompts
 from tests.support.workers import TOKEN, greedy, wait_until
 
@@ -172,3 +175,17 @@ def test_reflection_lists_the_public_service(bench):
     request = reflection_pb2.ServerReflectionRequest(list_services="")
     (reply,) = stub.ServerReflectionInfo(iter([request]), metadata=bearer(TOKEN))
     assert "elasticllm.v1.Worker" in [s.name for s in reply.list_services_response.service]
+
+
+@pytest.mark.parametrize("size", [0, 1, 127, 128, 1 << 14, CHUNK_BYTES])
+def test_a_frame_is_a_protobuf_message_and_any_message_can_be_unframed(size):
+    data = np.random.default_rng(size).integers(256, size=size, dtype=np.uint8)
+    info = TensorInfo("shards.0.head", "float16", (3, CHUNK_BYTES))
+    wanted = info.header(7, checksum(data.data), "model")
+    wanted.data = data.tobytes()
+    framed = frame(info, 7, data, "model")
+    assert pb.TensorChunk.FromString(framed) == wanted
+    for message in (framed, wanted.SerializeToString()):
+        chunk, values = unframe(message)
+        chunk.data = bytes(values)
+        assert chunk == wanted

@@ -12,11 +12,13 @@ import uuid
 from contextlib import suppress
 from typing import NoReturn
 
+from elasticllm.core.checks import refuse
 from elasticllm_worker import host as machine
 from elasticllm_worker.heap import keep_freed_pages
 
 logger = logging.getLogger(__name__)
 
+STEP_TIMEOUT_VARIABLE = "ELASTICLLM_STEP_TIMEOUT"
 POLL_S = 0.1
 FLUSH_S = 2.0  # for the last replies, such as that of the reshape which let this worker go
 
@@ -24,7 +26,7 @@ FLUSH_S = 2.0  # for the last replies, such as that of the reshape which let thi
 def run_worker(
     *, host: str, port: int, token: str, gpu: int, shares_gpu: bool, ready_fd: int | None
 ) -> NoReturn:
-    terminated = threading.Event()
+    terminated, step_timeout_s = threading.Event(), _step_timeout_s()
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     _set_up(host, shares_gpu)
     # Only now, since the libraries read their environment as they load.
@@ -40,8 +42,18 @@ def run_worker(
     while not (worker.leaving and may_exit(worker)):
         time.sleep(POLL_S)
         worker.leaving = terminated.is_set()
+        worker.give_up_if_stuck(step_timeout_s)
     server.stop(FLUSH_S).wait()
     os._exit(0)  # the engine thread may be in a collective, which nothing can join
+
+
+def _step_timeout_s() -> float:
+    text, seconds = os.environ.get(STEP_TIMEOUT_VARIABLE) or "300", 0.0
+    with suppress(ValueError):
+        seconds = float(text)
+    if not seconds > 0:
+        refuse(STEP_TIMEOUT_VARIABLE, "a positive number of seconds", text)
+    return seconds
 
 
 def exit_with(parent: int) -> None:

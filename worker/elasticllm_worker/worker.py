@@ -31,6 +31,7 @@ from elasticllm_worker.loading.model import LoadedModel
 from elasticllm_worker.membership import Membership
 from elasticllm_worker.memory.store import Cache
 from elasticllm_worker.peers import Peers
+from elasticllm_worker.process import STEP_TIMEOUT_VARIABLE
 from elasticllm_worker.reshape.lease import Lease
 from elasticllm_worker.reshape.regroup_lease import RegroupLease
 from elasticllm_worker.reshape.warm_up import warm_up_reshapes
@@ -225,6 +226,14 @@ class Worker:
             gc.enable()
             self._release()
             lease.finished.set()
+
+    def give_up_if_stuck(self, timeout_s: float) -> None:
+        """A hung device or a silent collective link leaves the pings answered."""
+        epoch, leader = self._membership.role if self._membership else (None, None)
+        if epoch and leader and leader.step_age_s() > timeout_s:
+            epoch.fail(
+                f"a step took over {timeout_s:g} s: if it needs to, raise {STEP_TIMEOUT_VARIABLE}"
+            )
 
     # ---- Stats
 

@@ -63,8 +63,7 @@ class Leader:
         flying: tuple[Step, Samples] | None = None
         while not epoch.ended:
             step = self._next_step(epoch, wait=flying is None)
-            if (previous := flying) is None:
-                self._busy_since = time.monotonic()
+            previous = flying
             flying = (step, self._launch(epoch, step, previous and previous[1])) if step else None
             if previous:
                 self._retire(epoch, *previous)
@@ -79,6 +78,8 @@ class Leader:
                 self._requests.drop_unclaimed(now)
                 step = None if self._pauses else self._scheduler.schedule(now)
                 self._stepping = bool(step) or not wait
+                if wait:
+                    self._busy_since = now
                 if self._stepping:
                     return step
                 self._changed.notify_all()
@@ -174,6 +175,11 @@ class Leader:
             self._changed.notify_all()
 
     # ---- Control
+
+    def step_age_s(self) -> float:
+        """For how long the oldest step in flight has run."""
+        with self._changed:
+            return time.monotonic() - self._busy_since if self._stepping else 0.0
 
     def stats(self) -> GroupStats:
         with self._changed:

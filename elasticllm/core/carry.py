@@ -62,7 +62,7 @@ class Carry:
 
     def still_needed(self, source: int) -> int:
         """How many blocks from the start of a source's cache hold all that is left."""
-        return int(self._lacking(source).any(0).nonzero()[0].max(initial=-1)) + 1
+        return int(self._lacking(source).nonzero()[1].max(initial=-1)) + 1
 
     def has_room_to_grow(self, mapped: Sequence[int]) -> bool:
         """Whether each request could take another block in caches of these sizes."""

@@ -275,7 +275,9 @@ class Worker:
         )
         if epoch is None or epoch.failure:
             return stats
-        group = leader and replace(
+        if leader is None:
+            return replace(stats, layout=epoch.layout)
+        group = replace(
             leader.stats(),
             all_reduce_s=epoch.runner.all_reduce_s,
             all_reduce_token_s=epoch.runner.all_reduce_token_s,

@@ -73,6 +73,16 @@ class Api:
     async def delete(self, kind: str, namespace: str, name: str, *, grace_s: int) -> None:
         await self._call("DELETE", _path(kind, namespace, name), gracePeriodSeconds=str(grace_s))
 
+    async def is_ending(self, namespace: str) -> bool:
+        """By a dry run, because reading the namespace would take a cluster-wide right."""
+        where = {"namespace": namespace}
+        event = new_object("Event", where | {"generateName": "probe-"}, involvedObject=where)
+        try:
+            await self._call("POST", _path("Event", namespace), event, dryRun="All")
+        except NotFoundError:
+            return True
+        return False
+
     async def _call(self, method: str, path: str, body: Json | None = None, **query: str) -> Json:
         if body is not None:
             query["fieldValidation"] = "Strict"  # or a typo in a pod template would be dropped
@@ -93,5 +103,9 @@ class Api:
             return dict(json.loads(text))
         is_json = response.response.content_type == "application/json"
         otherwise = UnavailableError if response.status >= 500 else FailedPreconditionError
-        message = json.loads(text).get("message", text) if is_json else text.strip()
+        refusal = json.loads(text) if is_json else {}
+        message = refusal.get("message", text.strip())
+        causes = refusal.get("details", {}).get("causes", ())
+        if any(cause.get("reason") == "NamespaceTerminating" for cause in causes):
+            raise NotFoundError(message)
         raise _ERRORS.get(response.status, otherwise)(message)

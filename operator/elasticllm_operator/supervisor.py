@@ -43,7 +43,7 @@ _REASONS = {
 
 
 class _Deleted(Exception):
-    """The resource went while the watch was broken."""
+    """The resource went while the watch was broken, or is about to go with its namespace."""
 
 
 class Supervisor:
@@ -76,7 +76,10 @@ class Supervisor:
             self._edited.set()
 
     def note_pod(self, pod: Json, *, gone: bool) -> None:
+        before = self._is_losing_a_worker()
         (self._pods.remove if gone else self._pods.update)(pod)
+        if self._is_losing_a_worker() and not before:
+            self._edited.set()
         self.wake()
 
     def wake(self) -> None:
@@ -130,6 +133,14 @@ class Supervisor:
         self.update(Resource(body))
         selector = f"{NAME_LABEL}={known.child_name()}"
         self._pods.replace(await self._api.list("Pod", known.namespace, selector))
+        # A namespace's other objects are deleted only after its pods. Those would wait out their
+        # grace for replacements that it refuses, but workers that nobody polls leave when idle.
+        if self._is_losing_a_worker() and await self._api.is_ending(known.namespace):
+            logger.info("%s: its namespace is being deleted", known)
+            raise _Deleted
+
+    def _is_losing_a_worker(self) -> bool:
+        return any("deletionTimestamp" in pod["metadata"] for pod in self._pods.of("worker"))
 
     def _configure_controller(
         self, resource: Resource, token: str, ca: bytes | None, tasks: asyncio.TaskGroup

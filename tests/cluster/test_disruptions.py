@@ -125,6 +125,11 @@ def test_helm_upgrade_under_load_updates_the_definition_and_touches_no_worker(ch
         assert chat.settle([1])["groups"] == before["groups"]
 
 
+def test_a_namespace_deletes_though_its_workers_can_get_no_replacement(chat):
+    chat.create_tiny().settle([1])
+    delete_namespace(chat.namespace)
+
+
 def test_a_model_serves_and_its_namespace_deletes_with_the_operator_gone(chat):
     status = chat.create_tiny(tensorParallel={"min": 2}).settle([2])
     scale = ["-n", SYSTEM, "scale", "deployment/elasticllm-operator"]

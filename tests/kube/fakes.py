@@ -41,7 +41,7 @@ def pod(component="worker", state=None, **status):
 class FakeApi:
     def __init__(self, *objects):
         self.objects = {(body["kind"], body["metadata"]["name"]): body for body in objects}
-        self.writes = []
+        self.writes, self.ending = [], False
         self._versions = itertools.count(1)
 
     async def get(self, kind, namespace, name):
@@ -74,6 +74,9 @@ class FakeApi:
         metadata = self.objects[kind, name]["metadata"]
         metadata |= {"deletionTimestamp": "now", "deletionGracePeriodSeconds": grace_s}
         metadata["resourceVersion"] = str(next(self._versions))
+
+    async def is_ending(self, namespace):
+        return self.ending
 
     def all(self, kind):
         return [body for (its_kind, _), body in self.objects.items() if its_kind == kind]

@@ -97,3 +97,15 @@ async def test_it_ends_when_the_watch_has_missed_the_resources_deletion():
         await until_summary(api, "StartingWorkers")
         api.objects[KIND, "chat"]["metadata"]["uid"] = "another"
         await asyncio.wait_for(task, 60)
+
+
+async def test_it_replaces_a_deleted_worker_unless_the_whole_namespace_is_going():
+    api = FakeApi(resource().body)
+    async with supervised(api) as task:
+        await until(lambda: api.all("Pod"))
+        await api.delete("Pod", "team", api.all("Pod")[0]["metadata"]["name"], grace_s=1800)
+        await until(lambda: len(api.all("Pod")) == 2)
+        assert not task.done()
+        api.ending = True
+        await api.delete("Pod", "team", api.all("Pod")[1]["metadata"]["name"], grace_s=1800)
+        await asyncio.wait_for(task, 60)

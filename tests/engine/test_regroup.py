@@ -57,6 +57,22 @@ def test_what_cannot_be_done_is_refused_and_serving_goes_on(bench, tiny_llama):
     assert_settled(bench)
 
 
+def test_a_source_that_dies_while_the_other_compacts_leaves_that_one_serving(bench, tiny_llama):
+    bench.start(tiny_llama, 2, worker_memory="2560KiB", enable_prefix_caching=False)
+    layouts = [bench.layout, bench.form(bench.workers[2:3], "other")]
+    # The first request takes the low blocks and ends, which leaves the second at the cache's end.
+    low = 16 * bench.info.kv_blocks_by_width[1] - 600
+    prompts = random_prompts(0, 3, low // 3, low // 3) + random_prompts(1, 1, 400, 400)
+    batch = bench.begin(prompts, [*[greedy(20)] * 3, greedy(150)], layouts[0])
+    wait_until(lambda: sum(bool(output.finished) for output in batch.outputs.values()) == 3)
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(bench.regroup, layouts, [bench.workers[:1], bench.workers[1:3]])
+        wait_until(lambda: bench.workers[2].stats().busy)
+        bench.workers[2].stop()
+    assert isinstance(call.exception(), ElasticLLMError)
+    assert_all_greedy(tiny_llama, [batch])
+
+
 def test_a_newcomer_that_dies_rolls_all_groups_back(bench, tiny_llama):
     bench.start(tiny_llama, worker_memory="8MiB")
     layouts = [bench.layout, bench.form(bench.workers[1:2], "other")]

@@ -115,10 +115,10 @@ Global___LeaseGrant: _TypeAlias = LeaseGrant  # noqa: Y015
 class CompactRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    RESHAPE_ID_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
     SOURCES_FIELD_NUMBER: _builtins.int
     TARGETS_FIELD_NUMBER: _builtins.int
-    reshape_id: _builtins.str
+    epoch: _builtins.int
     @_builtins.property
     def sources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -126,13 +126,13 @@ class CompactRequest(_message.Message):
     def __init__(
         self,
         *,
-        reshape_id: _builtins.str = ...,
+        epoch: _builtins.int = ...,
         sources: _abc.Iterable[_builtins.int] | None = ...,
         targets: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reshape_id", b"reshape_id", "sources", b"sources", "targets", b"targets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "sources", b"sources", "targets", b"targets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -320,44 +320,22 @@ Global___CarryRequest: _TypeAlias = CarryRequest  # noqa: Y015
 class RedirectRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    @_typing.final
-    class MovedElsewhereEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.str
-        value: _builtins.str
-        def __init__(
-            self,
-            *,
-            key: _builtins.str = ...,
-            value: _builtins.str = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
     RESHAPE_ID_FIELD_NUMBER: _builtins.int
-    MOVED_TO_FIELD_NUMBER: _builtins.int
-    MOVED_ELSEWHERE_FIELD_NUMBER: _builtins.int
+    MOVES_FIELD_NUMBER: _builtins.int
     reshape_id: _builtins.str
-    moved_to: _builtins.str
-    """As in GenerateResponse."""
     @_builtins.property
-    def moved_elsewhere(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    def moves(self) -> _worker_pb2.GenerateResponse:
+        """The same for every client, since one may have brought requests from another source already."""
+
     def __init__(
         self,
         *,
         reshape_id: _builtins.str = ...,
-        moved_to: _builtins.str = ...,
-        moved_elsewhere: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        moves: _worker_pb2.GenerateResponse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["moves", b"moves"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["moved_elsewhere", b"moved_elsewhere", "moved_to", b"moved_to", "reshape_id", b"reshape_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["moves", b"moves", "reshape_id", b"reshape_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -129,7 +129,8 @@ class PeerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Compact(self, request, context):
-        """Copies KV blocks within the worker, while the leader runs no step.
+        """Copies KV blocks within the worker, while the leader runs no step. It needs no lease, because
+        the leader's tables have changed already, and a rollback must not cut it short.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -39,7 +39,9 @@ class PeerStub:
     Finish, so a lost leader leaves nobody waiting.
     """
     Compact: _grpc.UnaryUnaryMultiCallable[_peer_pb2.CompactRequest, _peer_pb2.Done]
-    """Copies KV blocks within the worker, while the leader runs no step."""
+    """Copies KV blocks within the worker, while the leader runs no step. It needs no lease, because
+    the leader's tables have changed already, and a rollback must not cut it short.
+    """
     Prepare: _grpc.UnaryUnaryMultiCallable[_peer_pb2.PrepareRequest, _peer_pb2.Mapped]
     """Maps pages for the coming shards, and builds the next epoch's communicator."""
     Stage: _grpc.UnaryUnaryMultiCallable[_peer_pb2.StageRequest, _peer_pb2.Done]
@@ -79,7 +81,9 @@ class PeerAsyncStub(PeerStub):
     Finish, so a lost leader leaves nobody waiting.
     """
     Compact: _aio.UnaryUnaryMultiCallable[_peer_pb2.CompactRequest, _peer_pb2.Done]  # type: ignore[assignment]
-    """Copies KV blocks within the worker, while the leader runs no step."""
+    """Copies KV blocks within the worker, while the leader runs no step. It needs no lease, because
+    the leader's tables have changed already, and a rollback must not cut it short.
+    """
     Prepare: _aio.UnaryUnaryMultiCallable[_peer_pb2.PrepareRequest, _peer_pb2.Mapped]  # type: ignore[assignment]
     """Maps pages for the coming shards, and builds the next epoch's communicator."""
     Stage: _aio.UnaryUnaryMultiCallable[_peer_pb2.StageRequest, _peer_pb2.Done]  # type: ignore[assignment]
@@ -128,7 +132,9 @@ class PeerServicer(metaclass=_abc_1.ABCMeta):
         request: _peer_pb2.CompactRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_peer_pb2.Done, _abc.Awaitable[_peer_pb2.Done]]:
-        """Copies KV blocks within the worker, while the leader runs no step."""
+        """Copies KV blocks within the worker, while the leader runs no step. It needs no lease, because
+        the leader's tables have changed already, and a rollback must not cut it short.
+        """
 
     @_abc_1.abstractmethod
     def Prepare(

@@ -20,7 +20,7 @@ from elasticllm_worker.engine.epoch import Epoch
 from elasticllm_worker.engine.grammars import Grammars
 from elasticllm_worker.engine.requests import REATTACH_S, Requests
 from elasticllm_worker.engine.sampler import Sampler, Samples
-from elasticllm_worker.engine.streams import Moves, Stream, send_step
+from elasticllm_worker.engine.streams import Stream, send_step
 from elasticllm_worker.kernels import BLOCK_SIZE
 from elasticllm_worker.loading.model import LoadedModel
 
@@ -163,14 +163,14 @@ class Leader:
             stream.end()
             self._changed.notify_all()
 
-    def close(self, cause: str, moves: Moves | None = None) -> None:
+    def close(self, cause: str, moves: pb.GenerateResponse | None = None) -> None:
         with self._changed:
             self._closed = self._closed or cause
             self._grammars.close()
             while self._open:
                 stream = self._open.pop()
                 if moves:
-                    stream.send_moves(moves)
+                    stream.send(moves)
                 stream.end(UnavailableError(cause))
             self._changed.notify_all()
 

@@ -1,20 +1,12 @@
 """Generate calls, and the one message that each gets for a step."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from queue import SimpleQueue
-from typing import NamedTuple
 
 from elasticllm.core.errors import ElasticLLMError
 from elasticllm.core.scheduler import Outcome, Step
 from elasticllm_proto.v1.worker_pb2 import GenerateResponse, Logprobs
-
-
-class Moves(NamedTuple):
-    """The leaders that have taken over, as GenerateResponse gives them."""
-
-    to: str
-    elsewhere: Mapping[str, str]
 
 
 class Stream:
@@ -34,10 +26,6 @@ class Stream:
             request_id=request_id, reason="error", error_code=error.code, error=str(error)
         )
         self.send(response)
-
-    def send_moves(self, moves: Moves) -> None:
-        own = {name: moves.elsewhere[name] for name in self.request_ids & moves.elsewhere.keys()}
-        self.send(GenerateResponse(moved_to=moves.to, moved_elsewhere=own))
 
     def end(self, error: ElasticLLMError | None = None) -> None:
         self._outbox.put(error)

@@ -201,7 +201,7 @@ class ShardStore:
 
     def copy_blocks(self, sources: list[int], targets: list[int]) -> None:
         pairs = torch.tensor([sources, targets], dtype=torch.int64, device=self.device.torch)
-        with self._lock:
+        with self.pinned(self.cache.shards, max(*sources, *targets) + 1):
             for head in self._heads(self.cache.shards):
                 cache = self.blocks(head, swapped=False)
                 for source, target in pairs.split(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import AbstractContextManager, suppress
 from itertools import islice
+from math import inf
 from typing import Any
 
 from elasticllm.core.errors import DoesNotFitError, ElasticLLMError
@@ -133,6 +134,21 @@ class Reshape:
 
         # This is most of the pause, to which a hop between threads would add a tenth.
         self._bytes_moved += carry(*loads) if len(loads) == 1 else sum(self._each(carry, loads))
+
+    def _copy_in_rounds(self, copy_round: Callable[[bool], int]) -> None:
+        """A round is told whether to hold prefill back, and returns the slots that it copied.
+
+        Each copies what was written during the one before. Without prefill that is a token a
+        request for each step, and the rounds stop when they shrink no further.
+        """
+        previous, holding = inf, False
+        for _ in range(MAX_ROUNDS):
+            copied = copy_round(holding)
+            stalled = 2 * copied >= previous
+            if holding and stalled:
+                return
+            holding = holding or stalled or copied <= self._model.limits.max_num_batched_tokens
+            previous = copied
 
     def _lease_request(self, member: Member) -> peer_pb.LeaseRequest:
         sources, targets = self._sources, self._targets

@@ -4,20 +4,16 @@ import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 
-import numpy as np
-
 from elasticllm.core.errors import ElasticLLMError
 from elasticllm.core.layout import Layout, plan_moves
-from elasticllm.core.step import Ints, pack_slots, slots_of
+from elasticllm.core.step import pack_slots
 from elasticllm.rpc.codec import encode
 from elasticllm_proto.v1 import peer_pb2 as peer_pb
 from elasticllm_proto.v1 import worker_pb2 as pb
 from elasticllm_worker.engine.epoch import Epoch
 from elasticllm_worker.engine.leader import Leader
-from elasticllm_worker.engine.streams import Moves
-from elasticllm_worker.kernels import BLOCK_SIZE
 from elasticllm_worker.loading.model import LoadedModel
-from elasticllm_worker.reshape.driver import MAX_ROUNDS, Reshape
+from elasticllm_worker.reshape.driver import Reshape
 from elasticllm_worker.reshape.source import Source, check_fit, check_room
 
 
@@ -38,7 +34,7 @@ class LiveReshape(Reshape):
         super().__init__(model, targets, reason, token, [epoch.layout])
         self._epoch, self._leader, self._allow_preemption = epoch, leader, allow_preemption
         (self._target,), self._lost = targets, epoch.lost
-        self._source = Source(epoch, leader, self._peers, self._id)
+        self._source = Source(epoch, leader)
         self._moves = plan_moves(epoch.layout, self._target)
 
     def _make_room(self, during: int, after: int) -> int:
@@ -51,36 +47,22 @@ class LiveReshape(Reshape):
             self._recomputed = self._source.shrink(during)
         return during
 
-    def _copy_slots(self, slots: Ints) -> None:
-        if len(slots):
+    def _copy_written(self, hold_prefill: bool) -> int:
+        if hold_prefill:
+            self._source.hold_prefill()
+        if len(slots := self._source.take_written()):
             packed = pack_slots(slots)
             self._carry_kv([(move, packed, b"") for move in self._moves])
+        return len(slots)
 
     def _copy(self) -> None:
         try:
             self._append(self._moves)
-            self._copy_kv()
+            self._source.mark_all_written()
+            self._copy_in_rounds(self._copy_written)
         except BaseException:
             self._source.close()
             raise
-
-    def _copy_kv(self) -> None:
-        with self._leader.locked() as scheduler:
-            self._source.take_written()
-            blocks = np.array(sorted(scheduler.written_blocks()), dtype=np.int32)
-        slots, was_held = slots_of(blocks, BLOCK_SIZE), False
-        # Each round copies what was written during the one before. Once prefill is held back, that
-        # is a token a request for each step, and the rounds stop when they shrink no further.
-        for _ in range(MAX_ROUNDS):
-            self._copy_slots(slots)
-            copied, slots = len(slots), self._source.take_written()
-            stalled = 2 * len(slots) >= copied
-            if was_held and stalled:
-                break
-            if stalled or len(slots) <= self._model.limits.max_num_batched_tokens:
-                self._source.hold_prefill()
-                was_held = True
-        self._copy_slots(slots)
 
     def _switch(self) -> float:
         successor, source = self._target.leader, self._source
@@ -90,7 +72,7 @@ class LiveReshape(Reshape):
             with closing(source):
                 source.stop()
                 start = time.monotonic()
-                self._copy_slots(source.take_written())
+                self._copy_written(hold_prefill=False)
                 state = encode(self._leader.state(), peer_pb.LeaderState) if handing_over else None
                 source.end()
                 with_state = peer_pb.CommitRequest(reshape_id=self._id, state=state)
@@ -102,7 +84,7 @@ class LiveReshape(Reshape):
                     ),
                     self._workers.values(),
                 )
-                moves = Moves(successor.address, {})
+                moves = pb.GenerateResponse(moved_to=successor.address)
                 return time.monotonic() - start
         finally:
             if handing_over:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
-from math import inf
 
 import numpy as np
 
@@ -20,10 +19,11 @@ from elasticllm.core.stats import GroupStats
 from elasticllm.core.step import pack_slots
 from elasticllm.rpc.codec import decode, encode
 from elasticllm_proto.v1 import peer_pb2 as pb
+from elasticllm_proto.v1.worker_pb2 import GenerateResponse
 from elasticllm_worker.engine.leader import LeaderState
 from elasticllm_worker.kernels import BLOCK_SIZE
 from elasticllm_worker.loading.model import LoadedModel
-from elasticllm_worker.reshape.driver import MAX_ROUNDS, Grants, Reshape, place_of
+from elasticllm_worker.reshape.driver import Grants, Reshape, place_of
 from elasticllm_worker.reshape.source import check_fit, check_room
 
 EXCHANGE_S = 2.0  # KV that would take longer to move in the pause is computed again
@@ -95,14 +95,9 @@ class Regroup(Reshape):
 
     def _copy(self) -> None:
         self._append(self._weight_moves())
-        previous, holding = inf, False
-        for _ in range(MAX_ROUNDS):  # as in LiveReshape
-            copied = self._copy_round(pb.LookRequest(reshape_id=self._id, hold_prefill=holding))
-            stalled = 2 * copied >= previous
-            if holding and stalled:
-                break
-            holding = holding or stalled or copied <= self._model.limits.max_num_batched_tokens
-            previous = copied
+        self._copy_in_rounds(
+            lambda hold: self._copy_round(pb.LookRequest(reshape_id=self._id, hold_prefill=hold))
+        )
 
     def _weight_moves(self) -> list[Move]:
         moves = []
@@ -157,15 +152,19 @@ class Regroup(Reshape):
     def _exchange(self) -> None:
         block_bytes = self._model.store.footprint.block_bytes
         batch = max(1, FIRST_BATCH_BYTES // block_bytes // self._model.family.dimensions.kv_heads)
-        carry, start, moved = self._carry, time.monotonic(), 0
+        carry, deadline = self._carry, time.monotonic() + EXCHANGE_S
+        moved, sending_s = 0, 0.0  # the link's speed, apart from the time that mapping takes
         self._trade()
         while carry.left:
+            start = time.monotonic()
             if copies := carry.advance(self._mapped, batch):
                 moved, batch = moved + self._send(copies) // BLOCK_SIZE, 2 * batch
             else:
                 carry.unblock()
-            if (spent := time.monotonic() - start) > EXCHANGE_S / 4:
-                carry.cut_to(max(0, int(moved * (EXCHANGE_S - spent) / spent)))
+            now = time.monotonic()
+            sending_s += now - start
+            if sending_s > EXCHANGE_S / 4 or now > deadline:
+                carry.cut_to(max(0, int(moved * (deadline - now) / sending_s)))
             self._trade()
 
     def _commit(self) -> None:
@@ -194,9 +193,8 @@ class Regroup(Reshape):
     def _redirect(self) -> None:
         addresses = [target.leader.address for target in self._targets]
         elsewhere = {name: addresses[home] for name, home in self._carry.homes.items() if home}
-        request = pb.RedirectRequest(
-            reshape_id=self._id, moved_to=addresses[0], moved_elsewhere=elsewhere
-        )
+        moves = GenerateResponse(moved_to=addresses[0], moved_elsewhere=elsewhere)
+        request = pb.RedirectRequest(reshape_id=self._id, moves=moves)
 
         def redirect(leader: Member) -> None:
             with suppress(ElasticLLMError):  # then its clients look for a leader by themselves

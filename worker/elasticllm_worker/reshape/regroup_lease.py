@@ -21,7 +21,7 @@ class RegroupLease(Lease):
     ) -> None:
         super().__init__(request, membership, highest_epoch, token)
         epoch, leader = membership.role
-        self._source = epoch and leader and Source(epoch, leader, self.peers, self.reshape_id)
+        self._source = epoch and leader and Source(epoch, leader)
 
     @property
     def source(self) -> Source:
@@ -35,7 +35,8 @@ class RegroupLease(Lease):
             taken = footprint.weight_bytes({*self._before, *self._after})
             if self._after:
                 kept = footprint.weight_bytes(self._after)
-                taken = max(taken, kept + (footprint.budget - kept) // SLACK)
+                slack = max((footprint.budget - kept) // SLACK, footprint.kv_bytes(self._after, 1))
+                taken = max(taken, kept + slack)
             room = footprint.kv_blocks(self._before, beside=taken)
             grant.kv_blocks_during = min(room, self._old.kv_blocks)
         if self._source:

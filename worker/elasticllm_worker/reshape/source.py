@@ -6,13 +6,11 @@ import numpy as np
 
 from elasticllm.core.errors import DoesNotFitError, ElasticLLMError, UnavailableError
 from elasticllm.core.stats import GroupStats
-from elasticllm.core.step import Ints
-from elasticllm_proto.v1 import peer_pb2
+from elasticllm.core.step import Ints, slots_of
+from elasticllm_proto.v1 import peer_pb2, worker_pb2
 from elasticllm_worker.engine.epoch import Epoch
 from elasticllm_worker.engine.leader import Leader
-from elasticllm_worker.engine.streams import Moves
 from elasticllm_worker.kernels import BLOCK_SIZE
-from elasticllm_worker.peers import Peers
 
 _NO_SLOTS = np.unique(np.empty(0, np.int32))  # its first call imports modules, which stalls steps
 
@@ -38,9 +36,8 @@ def check_room(during: int) -> None:
 
 
 class Source:
-    def __init__(self, epoch: Epoch, leader: Leader, peers: Peers, reshape_id: str) -> None:
-        self.leader = leader
-        self._epoch, self._peers, self._reshape_id = epoch, peers, reshape_id
+    def __init__(self, epoch: Epoch, leader: Leader) -> None:
+        self.leader, self._epoch = leader, epoch
         self._stopped = ExitStack()
 
     def shrink(self, kv_blocks: int) -> int:
@@ -53,15 +50,22 @@ class Source:
                 moves = scheduler.resize(kv_blocks)
                 preempted = running - scheduler.stats().running
             request = peer_pb2.CompactRequest(
-                reshape_id=self._reshape_id, sources=moves.keys(), targets=moves.values()
+                epoch=self._epoch.layout.epoch, sources=moves.keys(), targets=moves.values()
             )
             try:
                 members = self._epoch.layout.members if moves else ()
-                self._peers.call_all([member.address for member in members], "Compact", request)
+                self._epoch.peers.call_all(
+                    [member.address for member in members], "Compact", request
+                )
             except ElasticLLMError as error:  # some members' KV is now out of place
                 self._epoch.fail(f"compaction failed: {error}")
                 raise
         return preempted
+
+    def mark_all_written(self) -> None:
+        with self.leader.locked() as scheduler:
+            blocks = np.fromiter(scheduler.written_blocks(), np.int32)
+            self.leader.written_slots = [slots_of(blocks, BLOCK_SIZE)]
 
     def take_written(self) -> Ints:
         """The slots that steps have written since the last such call."""
@@ -82,8 +86,8 @@ class Source:
         with self.leader.locked():
             self._epoch.end()
 
-    def hand_over(self, moves: Moves | None) -> None:
-        """Without `moves`, clients look for a leader by themselves."""
+    def hand_over(self, moves: worker_pb2.GenerateResponse | None) -> None:
+        """`moves` names the new leaders. Without it, clients look for a leader by themselves."""
         if self._epoch.ended:
             self.leader.close("the group has a new leader", moves)
 

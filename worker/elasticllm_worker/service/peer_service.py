@@ -12,7 +12,6 @@ from elasticllm_proto.v1 import peer_pb2 as pb
 from elasticllm_proto.v1 import worker_pb2
 from elasticllm_proto.v1.peer_pb2_grpc import PeerServicer
 from elasticllm_worker.engine.epoch import Epoch
-from elasticllm_worker.engine.streams import Moves
 from elasticllm_worker.transfer.items import Cargo
 from elasticllm_worker.worker import Worker
 
@@ -33,8 +32,10 @@ class PeerService(PeerServicer):
             self._worker.finish(request.reshape_id)
 
     def Compact(self, request: pb.CompactRequest, context: Context) -> pb.Done:
-        with self._worker.leased(request.reshape_id):
-            self._worker.model.store.copy_blocks(list(request.sources), list(request.targets))
+        layout = self._worker.membership.layout
+        if not layout or layout.epoch != request.epoch:
+            raise ConflictError(f"this worker is not in epoch {request.epoch}")
+        self._worker.model.store.copy_blocks(list(request.sources), list(request.targets))
         return pb.Done()
 
     def Prepare(self, request: pb.PrepareRequest, context: Context) -> pb.Mapped:
@@ -78,7 +79,7 @@ class PeerService(PeerServicer):
 
     def Redirect(self, request: pb.RedirectRequest, context: Context) -> pb.Done:
         with self._worker.regrouping(request.reshape_id) as lease:
-            lease.source.hand_over(Moves(request.moved_to, request.moved_elsewhere))
+            lease.source.hand_over(request.moves)
         return pb.Done()
 
     def _coming_epoch(self, reshape_id: str) -> Epoch:

@@ -92,7 +92,9 @@ def test_a_groups_first_pods_wait_for_one_gpu_model_sooner_than_take_two(chat):
             kubectl("label", "node", node, f"{label}=model-of-{node}")
         set_gpus(node1=1, node2=1)
         chat.create_tiny(tensorParallel={"min": 2})
-        assert "affinity" in chat.wait_for_reason("Progressing", "Unschedulable")
+        # At first, both may wait for the models' claim to be bound.
+        chat.wait_until("a pod that its affinity holds back", lambda s: "pod affinity" in str(s))
+        assert sum("nodeName" in pod["spec"] for pod in chat.pods().values()) == 1
         set_gpus(node1=2, node2=2)
         assert len({worker["node"] for worker in members(chat.settle([2]))}) == 1
     finally:

@@ -32,6 +32,14 @@ def model_name(url):
     return wait_for("the Service", probe)
 
 
+def lines_of(response):
+    """Not `iter_lines`, which also breaks at U+0085 and U+2028. In an event those are text."""
+    rest = ""
+    for text in response.iter_text():
+        *lines, rest = (rest + text).split("\n")
+        yield from lines
+
+
 def stream(url, model, tokens, prompt=PROMPT):
     request = {"model": model, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
     request |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
@@ -40,7 +48,7 @@ def stream(url, model, tokens, prompt=PROMPT):
         "POST", f"{url}/v1/completions", json=request, timeout=300, trust_env=False
     ) as response:
         assert response.status_code == 200, response.read()
-        for line in response.iter_lines():
+        for line in lines_of(response):
             if line.startswith("data: {"):
                 chunks.append(json.loads(line.removeprefix("data: ")))
                 times.append(time.time())

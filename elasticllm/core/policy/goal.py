@@ -17,7 +17,7 @@ Takes = Callable[[Widths], float]  # the requests a second that a shape can serv
 
 HEADROOM = 1.05  # that a new shape must have, so that noise does not call the old one back
 GAIN = 1.15  # in capacity, that makes it worth regrouping the same workers
-SPENT = 0.5  # the share of the allowed misses from which on no more are risked
+SPENT = 0.9  # the share of the allowed misses from which on no more are risked
 STRETCH = 0.5  # until then, how far from its capacity towards saturation a shape may be loaded
 QUEUE_S = 60.0  # in which a queue should be worked off
 

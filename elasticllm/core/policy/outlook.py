@@ -44,7 +44,7 @@ class Outlook:
     calculated: Mapping[int, Capacity] = field(default_factory=dict)  # of one group, by width
     capacities: Mapping[int, Capacity] = field(default_factory=dict)  # corrected by the record
     assured: Mapping[int, Capacity] = field(default_factory=dict)  # what shrinking counts on
-    evenness: Mapping[int, float] = field(default_factory=dict)  # alone / evened, at its recent low
+    evenness: Mapping[int, float] = field(default_factory=dict)  # alone / evened, as a slow mean
     weight: float = 0.0  # the seconds that a request takes of the narrowest group, when saturated
 
     def after(
@@ -61,7 +61,7 @@ class Outlook:
         for replica, old in readings:
             new = replica.stats.totals
             counts = counts.plus(old, new)
-            if replica.is_steady:  # a copy slows the steps
+            if replica.is_steady:  # a copy smeans the steps
                 costs = costs.after(replica.width, old, replica.stats)
                 late += count_late(old.first_tokens, new.first_tokens, targets.first_token_s)
                 late += count_late(old.token_gaps, new.token_gaps, targets.gap_s)
@@ -117,15 +117,15 @@ class Outlook:
         corrections = record.corrections(widths)
         trust = {w: corrections[w] * (1 if w in measured else UNTRIED) for w in widths}
         sure = max(UNPROVEN, RATIO * record.proven())
-        # A low fades as its mix recedes, and none is kept from before there was much to go by.
+        # A few long prompts sway the evenness, so shrinking goes by its mean since it was known.
         kept = exp(
             (self.refreshed_at - now) / (PERIODS * max(1.0, spec.autoscaling.narrow_after_s))
         )
-        lows = self.evenness if self.demand.is_known else {}
+        means = self.evenness if self.demand.is_known else {}
         evenness, assured = {}, {}
         for width, (alone, evened, limit) in calculated.items():
             ratio = alone / evened
-            evenness[width] = ratio - kept * max(0.0, ratio - lows.get(width, ratio))
+            evenness[width] = ratio + kept * (means.get(width, ratio) - ratio)
             worst = Capacity(evenness[width] * evened, evened, limit)
             assured[width] = worst.times(min(trust[width], sure))
         return replace(

@@ -17,6 +17,8 @@ BINS = 28  # on each side of 1, so a capacity is corrected by a factor of 3 at m
 # The credit that it takes to move a correction by one bin. Misses come in clusters, even by chance.
 DOUBT_UP, DOUBT_DOWN = 0.15, 4.0
 MEMORY_S = 3600.0
+# A shape is at its highest load only briefly, so it may miss more there than the whole may.
+AIM, BRIEFLY = 0.9 * MISSES, 2.5 * MISSES
 
 
 def count_late(old: Sequence[int], new: Sequence[int], target_s: float) -> float:
@@ -33,16 +35,20 @@ def count_late(old: Sequence[int], new: Sequence[int], target_s: float) -> float
 class Record:
     # By width, and for each bin: the misses that its requests were allowed, less those they had.
     credits: Mapping[int, tuple[float, ...]] = field(default_factory=dict)
+    balance: float = 0.0  # the same over all loads, by AIM
 
     def after(self, width: int, load: float, requests: float, late: float) -> "Record":
         credits = list(self.credits.get(width, [0.0] * (2 * BINS + 1)))
+        allowed = BRIEFLY if self.balance > 0 else MISSES
         index = BINS + round(log(max(load, 1e-9), RATIO))
-        credits[min(max(index, 0), 2 * BINS)] += MISSES * requests - late
-        return Record(credits={**self.credits, width: tuple(credits)})
+        credits[min(max(index, 0), 2 * BINS)] += allowed * requests - late
+        balance = self.balance + AIM * requests - late
+        return Record(credits={**self.credits, width: tuple(credits)}, balance=balance)
 
     def faded(self, seconds: float) -> "Record":
         kept = exp(-seconds / MEMORY_S)
-        return Record(credits={w: tuple([kept * c for c in cs]) for w, cs in self.credits.items()})
+        credits = {width: tuple([kept * c for c in each]) for width, each in self.credits.items()}
+        return Record(credits=credits, balance=kept * self.balance)
 
     def corrections(self, widths: Sequence[int]) -> dict[int, float]:
         """The highest load at which the targets hold. Other widths tell a little about each."""

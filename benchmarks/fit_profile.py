@@ -9,7 +9,7 @@ over to other models better.
 import argparse
 import json
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 
 import numpy as np
 
@@ -60,6 +60,16 @@ class Measured:
                 steps = (self.amounts(b - a, 1, 0, (b - a) * (a + b + 1) // 2) for a, b in chunks)
                 found.append((f"a prompt of {length}", sum(steps), seconds - self.client_s))
         return found
+
+
+def medians(repeats: list[dict]) -> dict:
+    """Of one model's files. A shared machine needs several."""
+
+    def middle(kind: str) -> list[dict]:
+        probes = zip(*(raw[kind] for raw in repeats), strict=True)
+        return [same[0] | {"seconds": median(one["seconds"] for one in same)} for same in probes]
+
+    return repeats[0] | {kind: middle(kind) for kind in ("prompts", "decodes")}
 
 
 def solve(amounts: np.ndarray, seconds: np.ndarray, used: np.ndarray) -> np.ndarray:
@@ -115,6 +125,10 @@ if __name__ == "__main__":
     parser.add_argument("measurements", type=Path, nargs="+", help="of one device and dtype")
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
-    measured = [Measured(json.loads(path.read_bytes())) for path in args.measurements]
+    by_model: dict[str, list[dict]] = {}
+    for path in args.measurements:
+        raw = json.loads(path.read_bytes())
+        by_model.setdefault(raw["model"], []).append(raw)
+    measured = [Measured(medians(repeats)) for repeats in by_model.values()]
     profile = fit(measured, args.out.name.partition(".")[0])
     args.out.write_text(profile.model_dump_json(indent=1) + "\n")

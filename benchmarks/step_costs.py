@@ -17,9 +17,11 @@ from elasticllm.simulate.architecture import find_config
 # Decodes as (requests, prompt tokens), with the steps to time. Prompts, with the repeats.
 DECODES = {
     "cuda": [(n, 16) for n in (1, 8, 32, 64, 128, 256, 512)] + [(8, 4000), (48, 1500), (192, 500)],
-    "cpu": [(n, 8) for n in (1, 2, 3, 4, 8, 16, 32, 64)] + [(2, 1000), (8, 400), (24, 150)],
+    "cpu": [(n, 8) for n in (1, 2, 3, 4, 8, 16, 32, 64)]
+    + [(2, 1000), (8, 400), (24, 150), (56, 60)],
 }
 STEPS = {"cuda": 48, "cpu": 16}
+SPREAD = {"cuda": 0, "cpu": 0.8}  # of their lengths: a CPU pays for uneven ones
 PROMPTS = {
     "cuda": [1, 16, 128, 512, 1024, 2048, 3072, 4096, 6144, 8000],
     "cpu": [1, 32, 64, 128, 256, 512, 1000],
@@ -50,17 +52,18 @@ def exactly(tokens: int) -> SamplingParams:
     return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
 
 
-def time_decodes(llm: LLM, requests: int, length: int, steps: int) -> dict:
+def time_decodes(llm: LLM, requests: int, length: int, steps: int, spread: float) -> dict:
     """The last request is the last to start and the first to end, so it sees only full steps."""
     llm.generate(
         [prompt(1)] * requests, exactly(4), use_tqdm=False
     )  # a new size's graph is captured
     lead = 2 + requests * length // 512  # the most steps by which the first one is ahead
     params = [exactly(steps + 1 + lead)] * (requests - 1) + [exactly(steps + 1)]
-    last = llm.generate([prompt(length) for _ in params], params, use_tqdm=False)[-1].metrics
+    lengths = [round(length * (1 + spread * ((2 * n + 1) / requests - 1))) for n in range(requests)]
+    last = llm.generate(list(map(prompt, lengths)), params, use_tqdm=False)[-1].metrics
     return {
         "requests": requests,
-        "context": requests * (length + steps // 2),
+        "context": sum(lengths) + requests * (steps // 2),
         "seconds": (last.finished_time - last.first_token_time) / steps,
     }
 
@@ -81,9 +84,9 @@ def main(model: str, device: str, options: dict, out: Path) -> None:
         context = options.get("max_model_len") or config.get("max_position_embeddings", 1024)
         prompts = [time_prompt(llm, n, REPEATS[device]) for n in PROMPTS[device] if n < context]
         decodes = [
-            time_decodes(llm, requests, length, STEPS[device])
+            time_decodes(llm, requests, length, STEPS[device], SPREAD[device])
             for requests, length in DECODES[device]
-            if length + 256 < context and requests * (length + 256) < room
+            if length * (1 + SPREAD[device]) + 256 < context and requests * (length + 256) < room
         ]
     raw = {
         "format_version": 1,

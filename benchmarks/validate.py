@@ -1,6 +1,8 @@
 """Simulates the runs of benchmarks.held_out, and fails if a prediction is over 15% off.
 
 python -m benchmarks.validate real.json --gpu h100
+
+Where several files have the same workload, the median of their figures counts.
 """
 
 import argparse
@@ -51,7 +53,11 @@ def compare(raw: dict, gpu: Gpu) -> Iterator[tuple[str, dict, dict]]:
 
 def main(paths: list[Path], profile: str) -> None:
     gpu = read_profile(Gpu, profile)
-    rows = [row for path in paths for row in compare(json.loads(path.read_bytes()), gpu)]
+    runs = [run for path in paths for run in compare(json.loads(path.read_bytes()), gpu)]
+    rows = []
+    for name, ours in {name: ours for name, _, ours in runs}.items():
+        repeats = [real for other, real, _ in runs if other == name]
+        rows.append((name, {key: np.median([each[key] for each in repeats]) for key in ours}, ours))
     print("Real, and simulated over real:")
     print(f"| model | workload | {' | '.join(rows[0][1])} |")
     for name, real, ours in rows:

@@ -66,7 +66,7 @@ async def test_a_local_group_is_private_and_speaks_only_tls_when_asked(
             worker = await process_at(address, token)
             sockets = worker.net_connections("inet")
             hosts = [s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN]
-            assert len(hosts) == 2, "gRPC's and gloo's"
+            assert len(hosts) == 1, "gRPC's alone, once the group has connected"
             for host in map(ipaddress.ip_address, hosts):
                 assert (getattr(host, "ipv4_mapped", None) or host).is_loopback
             assert token not in " ".join(worker.cmdline())

@@ -144,7 +144,7 @@ def _obey(orders, worker):
 
 
 def _each_socket(change):
-    """This process's own TCP sockets: gRPC's and gloo's. Any may close at any moment."""
+    """This process's own TCP sockets: gRPC's and the collectives'. Any may close at any moment."""
     for number in os.listdir("/proc/self/fd"):  # noqa: PTH208
         with suppress(OSError), _borrowed(int(number)) as own:
             if own.family != socket.AF_UNIX:

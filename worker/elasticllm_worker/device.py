@@ -12,6 +12,7 @@ from torch import Tensor
 from elasticllm.core.errors import InvalidArgumentError
 from elasticllm.core.options import DEFAULT_MAX_NUM_SEQS
 from elasticllm.rpc.chunks import CHUNK_BYTES
+from elasticllm_worker.host import set_urgency
 from elasticllm_worker.memory.pages import HostRegion, Region
 
 
@@ -32,6 +33,7 @@ class Device:
 
     def adopt_engine_thread(self) -> None:
         """Call it on the thread that runs the steps."""
+        set_urgency(urgent=True)
 
     def adopt_transfer_thread(self) -> None:
         """Call it on a thread that copies shards while steps run."""

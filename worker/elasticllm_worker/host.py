@@ -41,13 +41,14 @@ def thread_count(neighbours: int) -> int:
     return max(1, share)
 
 
-def stop_preempting() -> None:
-    """Make this thread, and those it starts, wait for a core when woken rather than seize one.
+def set_urgency(*, urgent: bool) -> None:
+    """Whether this thread, and those it starts, seize a core when woken rather than wait for one.
 
-    gloo wakes its polling thread for every message, which would otherwise push the sender aside.
+    gRPC's threads must not push a step aside. OpenMP's must, or they take turns on one core.
     """
     if hasattr(os, "SCHED_BATCH"):
         try:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            policy = os.SCHED_OTHER if urgent else os.SCHED_BATCH
+            os.sched_setscheduler(0, policy, os.sched_param(0))
         except OSError:  # some sandboxes forbid it, and it is only for speed
             return

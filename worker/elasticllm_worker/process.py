@@ -69,7 +69,7 @@ def exit_with(parent: int) -> None:
 
 def _set_up(host: str, shares_gpu: bool) -> None:
     sys.setswitchinterval(0.0005)  # the engine thread must not wait long for a busy gRPC thread
-    machine.stop_preempting()
+    machine.set_urgency(urgent=False)
     keep_freed_pages()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # prints every thread's stack

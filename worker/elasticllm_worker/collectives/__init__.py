@@ -21,8 +21,8 @@ class Communicator:
         """Sum in place."""
         return tensor
 
-    def all_gather(self, tensor: Tensor) -> Tensor:
-        """[rank, *tensor.shape]"""
+    def gather(self, tensor: Tensor) -> Tensor:
+        """[rank, *tensor.shape], of which only rank 0 is sure to get the values."""
         return tensor[None]
 
     def broadcast(self, tensor: Tensor) -> None:
@@ -30,3 +30,7 @@ class Communicator:
 
     def abort(self) -> None:
         """Make pending and later collectives end. Safe from any thread, and does not block."""
+
+    def close(self) -> None:
+        """Once no thread is in a collective."""
+        self.abort()

@@ -74,7 +74,7 @@ class NcclCommunicator(Communicator):
     def all_reduce(self, tensor: Tensor) -> Tensor:
         return self._run("ncclAllReduce", tensor, tensor, _SUM)
 
-    def all_gather(self, tensor: Tensor) -> Tensor:
+    def gather(self, tensor: Tensor) -> Tensor:
         return self._run("ncclAllGather", tensor, tensor.new_empty(self._width, *tensor.shape))
 
     def broadcast(self, tensor: Tensor) -> None:

@@ -15,8 +15,8 @@ from elasticllm.core.step import StepPlan
 from elasticllm.rpc.channel import host_of
 from elasticllm_proto.v1 import peer_pb2 as pb
 from elasticllm_worker.collectives import Communicator
-from elasticllm_worker.collectives.gloo import GlooCommunicator
 from elasticllm_worker.collectives.nccl import NcclCommunicator
+from elasticllm_worker.collectives.tcp import TcpCommunicator
 from elasticllm_worker.engine.runner import Runner
 from elasticllm_worker.loading.model import LoadedModel
 from elasticllm_worker.peers import Peers
@@ -74,11 +74,10 @@ class Epoch:
             next(self._commands)
         if model.info.device == "cuda":
             return NcclCommunicator(self, self.rank, self.layout.width, model.device.torch)
-        host = host_of(self.layout.members[self.rank].address)
-        return GlooCommunicator(self, self.rank, self.layout.width, host)
+        return TcpCommunicator(self, self.rank, [host_of(m.address) for m in self.layout.members])
 
     def _unless_failed(self, work: Callable[[], T]) -> T:
-        """Neither library can be interrupted while it waits for a peer, so a thread waits in it."""
+        """Connecting cannot be interrupted while it waits for a peer, so a thread waits in it."""
         result: Future[T] = Future()
 
         def run() -> None:
@@ -172,5 +171,5 @@ class Epoch:
         self.fail("it was called off")
         if hasattr(self, "runner"):
             self.runner.close()
-        self._communicator.abort()
+        self._communicator.close()
         self.peers.close()

@@ -54,7 +54,7 @@ class Runner:
         return self._inputs.sampled
 
     def forward(self, plan: StepPlan) -> Tensor:
-        """Return the logits of the plan's rows, over the whole vocabulary."""
+        """Return the logits of the plan's rows, over the whole vocabulary on the leader."""
         self._steps, self.stepped_at = self._steps + 1, time.monotonic()
         if self._steps == LINK_TIMING_STEP and len(self._vocabularies) > 1:
             self._time_link()
@@ -82,7 +82,7 @@ class Runner:
         if len(slices) == 1:
             return logits
         padding = max(map(len, slices)) - logits.shape[1]
-        parts = self._communicator.all_gather(torch.nn.functional.pad(logits, (0, padding)))
+        parts = self._communicator.gather(torch.nn.functional.pad(logits, (0, padding)))
         order = sorted(range(len(slices)), key=lambda rank: slices[rank].start)
         return torch.cat([parts[rank, :, : len(slices[rank])] for rank in order], dim=1)
 

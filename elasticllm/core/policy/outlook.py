@@ -61,7 +61,7 @@ class Outlook:
         for replica, old in readings:
             new = replica.stats.totals
             counts = counts.plus(old, new)
-            if replica.is_steady:  # a copy smeans the steps
+            if replica.is_steady:  # a copy would distort the step times
                 costs = costs.after(replica.width, old, replica.stats)
                 late += count_late(old.first_tokens, new.first_tokens, targets.first_token_s)
                 late += count_late(old.token_gaps, new.token_gaps, targets.gap_s)

@@ -12,7 +12,7 @@ import grpc
 from elasticllm.core.errors import UnavailableError
 from elasticllm.core.layout import Layout
 from elasticllm.core.step import StepPlan
-from elasticllm.rpc.channel import host_of
+from elasticllm.rpc.channel import host_of, translated
 from elasticllm_proto.v1 import peer_pb2 as pb
 from elasticllm_worker.collectives import Communicator
 from elasticllm_worker.collectives.nccl import NcclCommunicator
@@ -139,9 +139,10 @@ class Epoch:
 
     def follow(self) -> None:
         """Run the leader's steps until it ends the epoch."""
-        for command in self._commands:
-            logits = self.runner.forward(StepPlan.unpack(command.plan))
-            self.runner.share_tokens(len(logits))
+        with translated(self.layout.leader.address):
+            for command in self._commands:
+                logits = self.runner.forward(StepPlan.unpack(command.plan))
+                self.runner.share_tokens(len(logits))
         self.ended = True
         self._on_failure(self)  # it is one, unless the next epoch's Commit comes
 

@@ -45,7 +45,8 @@ def test_draining_the_leaders_node_moves_its_shards_and_a_gateway(chat):
 
 
 def test_a_drained_group_of_one_serves_until_a_replacement_comes_two_minutes_late(chat):
-    before = chat.create_tiny().settle([1])
+    before = chat.create_tiny(gateway={"replicas": 2}).settle([1])  # one may be on that node
+    assert {pod["spec"]["nodeName"] for pod in chat.pods("gateway").values()} == set(NODES)
     node = members(before)[0]["node"]
     set_gpus(**{other_than(node): 0})
     with Traffic(before["url"]):

@@ -119,6 +119,8 @@ class Controller:
             if self._spec.paused or self._is_held:
                 raise FailedPreconditionError("the controller is paused, so it reshapes nothing")
             wanted: Wanted
+            if not isinstance(to, Sequence) and len(seen.replicas) > self._spec.max_replicas:
+                to = [to] * len(seen.replicas) if self._spec.lift_max_replicas else to
             if isinstance(to, Sequence):
                 check_shape(to, self._spec, self._history.model, seen)
                 wanted = tuple(sorted(map(int, to), reverse=True))

@@ -129,3 +129,8 @@ def test_the_record_corrects_a_capacity_both_ways_but_not_for_a_few_misses():
 
 def test_the_time_that_a_worker_takes_to_serve_is_measured():
     assert World().run(15).history.lead_time.seconds == pytest.approx(5 + 1 + 2, abs=1)
+
+
+def test_a_mix_whose_outputs_have_faded_away_is_unknown():
+    counts = Counts(100, 1e4, 1e6, 0, 5e-324, 5e-324, 100)
+    assert Demand(counts=counts).mix is None

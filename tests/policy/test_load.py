@@ -115,3 +115,21 @@ def test_without_targets_a_full_fleet_merges_for_cache_and_splits_for_compute(
     rows = arrivals(rate, 0, 30, lengths)
     result = run(rows, shape, link=link, most=2, narrow_after_s=30)
     assert (shapes(result)[1], words in result.changes[0].reason) == (then, True)
+
+
+def run_bounded(rows, link, bounds, **rules):
+    simulated = simulation(sorted(rows), link=link, start_s=3.0)
+    spec = Spec(engine=simulated.setup.options, autoscaling=Autoscaling(**rules), **bounds)
+    return replace(simulated, decide_every_s=1).run((1,), spec, kind="elastic")
+
+
+def test_with_targets_a_group_that_may_have_no_replica_widens():
+    result = run_bounded(arrivals(6, 0, 200, LONG), "fast", {"max_width": 4}, **TARGETS)
+    assert shapes(result)[-1][0] > 1
+    assert max(result.ledger.first_token[-100:]) < 2
+
+
+def test_a_steady_load_that_swells_at_a_narrower_width_is_not_narrowed_to_again():
+    result = run_bounded(arrivals(14, 0, 400, LONG), "slow", {"max_width": 4, "max_replicas": 2})
+    assert shapes(result)[-1] == (4,)
+    assert not [change for change in result.changes if 150 < change.time < 400]

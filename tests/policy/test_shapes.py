@@ -1,6 +1,7 @@
 """Merges, splits, and shapes that are asked for."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -178,3 +179,24 @@ def test_a_bad_shape_by_hand_is_refused(shape, error, words):
     world = World(blocks=(0, 50, 50, 300), max_width=3, max_replicas=2, max_workers=5).run(30)
     with pytest.raises(error, match=words):
         check_shape(shape, world.spec, world.history.model, Observation(now=0))
+
+
+@pytest.mark.parametrize("rules", [{}, {"target_ttft_s": 2}])
+def test_on_a_full_cluster_replicas_merge_for_a_request_that_none_holds(rules):
+    autoscaling = Autoscaling(**rules)
+    world = World(nodes={"a1": 3}, max_width=4, max_replicas=4, autoscaling=autoscaling)
+    world.load = Load(rate=30, blocks=10, requests=500)
+    world.until(lambda: world.shape == [1, 1, 1], 200)
+    world.load = replace(world.load, blocks=150, longest=150)
+    world.until(lambda: world.shape[0] > 1, 10)
+
+
+@pytest.mark.parametrize("holder", [0, 1])
+def test_the_group_that_splits_is_not_the_one_with_a_long_request(holder):
+    world = World(max_width=2, max_replicas=4, max_workers=4)
+    world.pinned_shape = (2, 2)
+    world.run(50)
+    leader, usual = world.leaders[holder], world._group_stats
+    world._group_stats = lambda p: replace(usual(p), kv_blocks_longest=300 * (p is leader))
+    world.pinned_shape = (2, 1, 1)
+    world.until(lambda: world.shape == [2, 1, 1], 10)

@@ -120,7 +120,8 @@ class Demand:
     @property
     def mix(self) -> Mix | None:
         counts = self.counts
-        if not (counts.requests and counts.started and counts.output_tokens):
+        # The counts fade, and are never quite 0 again.
+        if min(counts.requests, counts.started, counts.output_tokens) < 1e-100:
             return None
         computed = max(0.05, 1 - counts.cached_tokens / counts.prompt_tokens)
         return Mix(

@@ -8,10 +8,11 @@ from operator import itemgetter
 
 from elasticllm.core.policy.goal import Chooser, Goal
 from elasticllm.core.policy.lead_time import LeadTime
-from elasticllm.core.policy.limits import find_limits
+from elasticllm.core.policy.limits import find_limits, within_reach
 from elasticllm.core.policy.observation import Observation, Replica
 from elasticllm.core.policy.outlook import Outlook
 from elasticllm.core.policy.record import Record
+from elasticllm.core.policy.turns import Turn
 from elasticllm.core.spec import Spec
 from elasticllm.core.stats import GroupStats, ModelInfo
 
@@ -23,6 +24,7 @@ class History:
     now: float = -inf
     samples: Mapping[tuple[str, int], Samples] = field(default_factory=dict)  # by group and epoch
     regrouped_at: float = -inf  # when a group last came or went
+    turns: Mapping[str, Turn] = field(default_factory=dict)  # by group
     demand_at: float = -inf
     highest_epoch: int = 0
     template: str = ""
@@ -47,6 +49,7 @@ class History:
             now=seen.now,
             samples=samples,
             regrouped_at=seen.now if regrouped else self.regrouped_at,
+            turns=self._turns(seen, keep_s),
             demand_at=seen.now if seen.demand else self.demand_at,
             highest_epoch=max((self.highest_epoch, *epochs)),
             template=seen.template,
@@ -86,7 +89,9 @@ class History:
         is_free = not (seen.is_pinned or spec.paused) and list(outlook.capacities) == widths
         if not (spec.autoscaling.has_targets and is_free):
             return replace(new, outlook=outlook)
-        goal = Chooser(spec, limits, model, outlook, seen, start_s).after(self.goal)
+        goal = Chooser(spec, within_reach(limits, spec, seen), model, outlook, seen, start_s).after(
+            self.goal
+        )
         return replace(new, outlook=outlook, goal=goal)
 
     def recent(self, replica: Replica, seconds: float) -> list[GroupStats]:
@@ -97,6 +102,13 @@ class History:
         """The same, but nothing unless the layout was watched for all of that time."""
         watched_s = self.now - self.samples[_key(replica)][0][0]
         return self.recent(replica, seconds) if watched_s >= seconds else []
+
+    def _turns(self, seen: Observation, soon_s: float) -> dict[str, Turn]:
+        turns = {name: turn for name, turn in self.turns.items() if name in seen.changing}
+        for replica in seen.replicas:
+            turn = self.turns.get(replica.name, Turn(replica.width))
+            turns[replica.name] = turn.after(replica.width, seen.now, soon_s)
+        return turns
 
     def _model(self, seen: Observation) -> ModelInfo | None:
         serving = [replica.model for replica in seen.up_to_date]

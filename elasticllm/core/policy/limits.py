@@ -1,7 +1,7 @@
 """What the spec, the model and the fleet allow together, and what they rule out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from elasticllm.core.checks import check_int, refuse
 from elasticllm.core.errors import DoesNotFitError, InvalidArgumentError, UnavailableError
@@ -65,6 +65,18 @@ def find_limits(spec: Spec, model: ModelInfo | None, unit_size: int) -> Limits:
         problem=problem,
         is_feasible=spec.workers == 0 or (budget >= floor and (not model or bool(fitting))),
     )
+
+
+def within_reach(limits: Limits, spec: Spec, seen: Observation) -> Limits:
+    """On a full cluster, a request that a merge would hold does not wait for another node."""
+    placed = sum(not (w.problem and w.problem.reason == Reason.UNSCHEDULABLE) for w in seen.usable)
+    widest = min(limits.ceiling, placed - (max(1, spec.min_replicas) - 1) * limits.floor)
+    if placed == len(seen.usable) or widest < limits.floor:
+        return limits
+    for replica in seen.settled:
+        if replica.is_too_narrow and replica.stats.kv_blocks_longest <= replica.blocks(widest):
+            return replace(limits, budget=min(limits.budget, placed))
+    return limits
 
 
 def check_width(width: int, spec: Spec, model: ModelInfo | None, seen: Observation) -> None:

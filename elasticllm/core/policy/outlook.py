@@ -104,7 +104,7 @@ class Outlook:
             )
             for width in widths
         }
-        widest = max(widths[0], self._widest_to_try(max(measured), model, seen))
+        widest = max(widths[0], self._widest_to_try(max(measured), spec, model, seen))
         idle = zip(*(when_idle(*groups[w], mix) for w in widths if w <= widest), strict=True)
         targets = Targets(
             *(
@@ -141,10 +141,13 @@ class Outlook:
             weight=1 / find_capacity(*groups[widths[0]], mix, Targets()).evened,
         )
 
-    def _widest_to_try(self, measured: int, model: ModelInfo, seen: Observation) -> int:
+    def _widest_to_try(self, measured: int, spec: Spec, model: ModelInfo, seen: Observation) -> int:
         """One step beyond what is known. A link between nodes counts as slow until it is timed."""
         wider = next((w for w in useful_widths(model.num_shards) if w > measured), measured)
-        if self.costs.links:
+        is_last_resort = len(seen.up_to_date) >= spec.max_replicas and (
+            spec.max_replicas * measured < (spec.max_workers or inf)
+        )
+        if self.costs.links or is_last_resort:
             return wider
         together = max(Counter(worker.node for worker in seen.usable).values(), default=0)
         return max(measured, min(wider, together))

@@ -78,6 +78,10 @@ class Remedies(Thresholds):
         steps = [replica.width, *(w for w in self.limits.steps(replica.model) if w > replica.width)]
         return next((w for w in steps if replica.blocks(w) >= stats.kv_blocks_longest), width)
 
+    def _swelling(self, replica: Replica, width: int) -> float:
+        """Slower steps keep more requests alive. Where that has shown, it takes the worst case."""
+        return replica.width / width if self.history.turns[replica.name].was_undone else 1.0
+
     def _is_better(self, width: int, other: int) -> bool:
         """Whether a worker clearly does more in a group of this width. Not if that is unknown."""
         capacities = self.history.outlook.capacities

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from elasticllm.core.policy.history import History
-from elasticllm.core.policy.limits import Limits
+from elasticllm.core.policy.limits import Limits, within_reach
 from elasticllm.core.policy.observation import Observation, Replica
 from elasticllm.core.policy.remedies import Remedies
 from elasticllm.core.policy.thresholds import Thresholds
@@ -39,6 +39,8 @@ def want_shape(spec: Spec, limits: Limits, seen: Observation, history: History) 
         return Shape(targets=tuple(Target(replica=r, width=r.width) for r in replicas))
     if seen.pinned_width:
         limits = replace(limits, floor=seen.pinned_width, ceiling=seen.pinned_width)
+    if not seen.is_pinned:
+        limits = within_reach(limits, spec, seen)
     taken = sum(layout.width for layout in seen.changing.values())
     budget = limits.budget - taken
     rules = _choose_rules(spec, limits, seen, history)
@@ -100,6 +102,7 @@ def _assign(shape: Sequence[int], reason: str, seen: Observation) -> list[Target
         stats, leader = replica.stats, replica.workers[0]
         return (
             not stats.missing_shards,
+            stats.kv_blocks_longest <= replica.blocks(min(shape)),
             replica.is_draining,
             stats.short_of_cache,
             *(units[leader.unit], nodes[leader.node], leader.node, leader.created_at, leader.unit),

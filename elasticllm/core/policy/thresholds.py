@@ -102,12 +102,17 @@ class Thresholds:
         longest = max(stats.kv_blocks_longest for stats in window)
         for width in self.limits.steps(replica.model):
             blocks = replica.blocks(width)
-            if width < replica.width and peak <= rules.narrow_below * blocks and longest <= blocks:
+            need = peak * self._swelling(replica, width)
+            if width < replica.width and need <= rules.narrow_below * blocks and longest <= blocks:
                 return width, (
                     f"at most {peak} KV blocks in use for {rules.narrow_after_s:g} s; "
                     f"width {width} has {blocks}"
                 )
         return None
+
+    def _swelling(self, replica: Replica, width: int) -> float:
+        """How many times the blocks the same load would take at a narrower width."""
+        return 1.0
 
     def _wider(self, replica: Replica, stats: GroupStats) -> int:
         """The first wider step that ends the pressure, else the last, else the present width."""

@@ -81,6 +81,9 @@ def test_a_stream_outlives_reshapes_a_split_a_merge_and_a_killed_leader(server):
         assert "".join(chunk.choices[0].text for chunk in (first, *stream)).startswith(
             expected[:-4]
         )
+        if shape == "1,1":  # the width that all groups have already retires none of them
+            run(server, "reshape", "--tp", "1")
+            assert len(json.loads(run(server, "status", "--json"))["groups"]) == 2
     state = json.loads(run(server, "status", "--json"))
     assert [(r["from"], r["to"]) for r in state["reshapes"][-2:]] == [([2], [1, 1]), ([1, 1], [2])]
     assert state["decision"] == "[2] was asked for"

@@ -138,7 +138,7 @@ def _row(cell: Cell) -> list[str]:
     if not (static and elastic and met):
         return [*row, "", ""]
     ratios = (elastic["gpu_hours"] / hours - 1 for hours in (static["gpu_hours"], min(met)))
-    return row + [f"{ratio:+.1%}" for ratio in ratios]
+    return row + [f"{ratio:+.1%}" if abs(ratio) >= 0.0005 else "0%" for ratio in ratios]
 
 
 def main(args: argparse.Namespace) -> None:
@@ -151,7 +151,16 @@ def main(args: argparse.Namespace) -> None:
         if args.runs:
             cell.run(args.runs)
         rows.append(_row(cell))
-    heads = ["load", "model", "GPU", "link", "best static shape", *KINDS]
+    heads = [
+        "load",
+        "model",
+        "GPU",
+        "link",
+        "best static shape",
+        "static",
+        "replica-only",
+        "elastic",
+    ]
     heads += ["against static", "against the cheaper baseline"]
     for row in (heads, ["---"] * len(heads), *rows):
         print(f"| {' | '.join(row)} |")

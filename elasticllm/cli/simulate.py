@@ -1,6 +1,7 @@
 """`elasticllm simulate`: what elastic, static and replica-only serving would make of a trace."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +9,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from elasticllm.cli.flags import parse_shape
 from elasticllm.cli.replay import (
     LengthScale,
     Limit,
@@ -174,7 +176,7 @@ def _compare(comparison: Comparison, first: Shape, *, every_shape: bool) -> tupl
             if every_shape or not (static and static[0].meets_targets):
                 static = (best_of(map(comparison.simulation.run, shapes), *static),)
         skipped = len(comparison.shapes) - len(rows)
-        replicas = best_of(comparison.replicas_only(first or static[0].shape))
+        replicas = best_of(comparison.replicas_only(first or static[0].shape, static[0].shape))
         elastic = best_of([comparison.elastic(first or static[0].shape)])
     print_runs(rows)
     if skipped:
@@ -195,10 +197,11 @@ def _parse_start(text: str | None, comparison: Comparison) -> Shape:
     widths = comparison.widths
     if text is None:
         return ()
-    known = {str(width): width for width in widths}
-    shape = sorted((known.get(part.strip(), 0) for part in text.split(",")), reverse=True)
-    if not all(shape) or sum(shape) > comparison.max_gpus:
-        listed = ", ".join(known)
+    shape: list[int] = []
+    with suppress(InvalidArgumentError):  # it names another flag
+        shape = sorted(parse_shape(text), reverse=True)
+    if not shape or set(shape).difference(widths) or sum(shape) > comparison.max_gpus:
+        listed = ", ".join(map(str, widths))
         refuse("--start", f"widths among {listed} that add up to at most --max-gpus", text)
     return tuple(shape)
 

@@ -1,6 +1,7 @@
 """A model's sizes, from its config.json alone. Tests hold them equal to a worker's."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,8 +69,8 @@ def read_architecture(model: str) -> Architecture:
 
 
 def find_config(model: str) -> Path:
-    path = Path(model).expanduser()
-    if path.exists() or path.suffix == ".json":
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 - Path's own raises for an unknown user
+    if os.path.lexists(path) or path.suffix == ".json":
         return path / "config.json" if path.is_dir() else path
 
     from huggingface_hub import hf_hub_download

@@ -71,9 +71,9 @@ class Comparison:
     def elastic(self, start: Shape) -> Run:
         return self.simulation.run(start, self.spec(1, self.widths[-1]), kind="elastic")
 
-    def replicas_only(self, start: Shape) -> Iterator[Run]:
-        """At the narrowest width and at each of `start`, from at least as many GPUs if allowed."""
-        for width in sorted({self.widths[0], *start}):
+    def replicas_only(self, start: Shape, also: Shape = ()) -> Iterator[Run]:
+        """At the narrowest width and each of both shapes', from at least the GPUs of `start`."""
+        for width in sorted({self.widths[0], *start, *also}):
             count = min(-(-sum(start) // width), self.max_gpus // width)
             yield self.simulation.run((width,) * count, self.spec(width, width), kind="replicas")
 

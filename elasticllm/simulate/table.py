@@ -1,5 +1,6 @@
 """What `simulate` prints: its inputs, a row for each run, and what follows from them."""
 
+import math
 from collections.abc import Mapping
 
 from rich import box
@@ -72,10 +73,13 @@ def _pair(percentiles: Percentiles) -> str:
 def verdict(elastic: Figures, baselines: Mapping[str, Figures]) -> str:
     lines = [f"Elastic {'meets' if elastic.meets_targets else 'misses'} the targets."]
     for name, run in baselines.items():
-        change = elastic.gpu_hours / run.gpu_hours - 1
+        change = elastic.gpu_hours / run.gpu_hours - 1 if run.gpu_hours else math.inf
         amount = f"{abs(change):.1%} {'more' if change > 0 else 'fewer'} GPU-hours than"
+        if math.isclose(elastic.gpu_hours, run.gpu_hours, rel_tol=0.0005):
+            amount = "as many GPU-hours as"
+        elif not run.gpu_hours:  # it refused everything at once
+            amount = "more GPU-hours than"
         lines.append(
-            f"It uses {amount if abs(change) >= 0.0005 else 'as many GPU-hours as'} {name}, "
-            f"which {'meets' if run.meets_targets else 'misses'} them."
+            f"It uses {amount} {name}, which {'meets' if run.meets_targets else 'misses'} them."
         )
     return "\n".join(lines)

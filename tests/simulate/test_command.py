@@ -65,8 +65,11 @@ def test_it_compares_the_three_ways_and_its_files_open_in_a_report(cli, tmp_path
 
 
 def test_every_shape_and_another_start_can_be_asked_for(cli):
-    rows = rows_of(simulate(cli, "--every-shape --start 1 --worker-start 7 --policy thresholds"))
-    assert list(rows)[3:] == ["static 3×1", "static 2+1", "replicas of width 1", "elastic from 1"]
+    rows = rows_of(simulate(cli, "--every-shape --start [1] --worker-start 7 --policy thresholds"))
+    assert list(rows)[3:] == [
+        *("static 3×1", "static 2+1"),
+        *("replicas of width 1", "replicas of width 2", "elastic from 1"),
+    ]
     assert rows["elastic from 1"][-2] == "0" != rows["elastic from 1"][-1]
 
 
@@ -76,6 +79,8 @@ def test_every_shape_and_another_start_can_be_asked_for(cli):
         ("--gpu a100", "one of 24gb, h100"),
         ("--link toy.json", "missing: all_reduce_s"),
         ("--model missing.json", "cannot read missing.json"),
+        ("--model ~no-such-user/x/y", "is no folder or file"),
+        ("--start two", "--start"),
         ("--start 3", "--start must be widths among 1, 2"),
         ("--start 2,2", "at most --max-gpus"),
         ("--max-gpus 0", "--max-gpus"),
@@ -99,3 +104,10 @@ def test_every_flag_and_every_key_of_a_profile_is_documented():
     named = set(re.findall(r"`([\w-]+)", DOCS.read_text()))
     assert len(flags) > 20
     assert {*flags, *Gpu.model_fields, *Link.model_fields} - named == set()
+
+
+def test_a_run_that_refuses_its_only_request_costs_nothing(cli, tmp_path):
+    (tmp_path / "trace.csv").write_text("Timestamp,Request tokens,Response tokens\n0,1500,5")
+    output = simulate(cli, "--max-gpus 1 --out runs")
+    assert "as many GPU-hours as static 1, which misses" in output
+    assert read_results(tmp_path / "runs" / "elastic.json").refused == 1

@@ -9,6 +9,7 @@ from elasticllm.control import processes
 from elasticllm.control.local import LocalDeployment
 from elasticllm.core.errors import UnavailableError
 from elasticllm.core.layout import Layout, Member
+from elasticllm.core.meter import Meter
 from elasticllm.core.policy.backoff import MAX_RELAPSES, Relapses
 from elasticllm.core.request import Request
 from elasticllm.core.stats import ModelInfo
@@ -48,7 +49,7 @@ def test_a_leader_bounds_its_requests_and_their_ids(monkeypatch):
         **dict.fromkeys(["num_shards", "max_model_len", "vocab_size", "block_size"], 64),
         kv_blocks_by_width=(8,),
     )
-    live, stream = requests.Requests(info, make(8), max_width=0, now=0), Stream()
+    live, stream = requests.Requests(info, make(8), Meter(), max_width=0, now=0), Stream()
     live.set_capacity(8)
     request = Request(request_id="", prompt_token_ids=[1])
     for request_id in ("x" * 257, "a", "b", "c"):

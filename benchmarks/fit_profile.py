@@ -13,11 +13,11 @@ from statistics import mean, median
 
 import numpy as np
 
+from elasticllm.core.options import DEFAULT_MAX_NUM_BATCHED_TOKENS
 from elasticllm.rpc.chunks import ITEM_BYTES
 from elasticllm.simulate.architecture import parse_architecture
 from elasticllm.simulate.costs import product_seconds
 from elasticllm.simulate.hardware import Gpu
-from elasticllm.simulate.setup import BATCHED_TOKENS
 
 POINTS = {"cuda": (1, 32, 128, 256, 512, 1024, 8192), "cpu": (1, 2, 3, 4, 8, 16, 32, 64, 128, 512)}
 LAUNCH_BOUND_TOKENS = 16  # a prompt whose step takes a GPU less time than its host
@@ -53,7 +53,10 @@ class Measured:
             for n, context, seconds in (each.values() for each in self.raw["decodes"])
         ]
         options = self.raw["options"]
-        budget = options.get("max_num_batched_tokens") or BATCHED_TOKENS[self.raw["device"]]
+        budget = (
+            options.get("max_num_batched_tokens")
+            or DEFAULT_MAX_NUM_BATCHED_TOKENS[self.raw["device"]]
+        )
         for length, seconds in self.prompts.items():
             if length > 1 and seconds - self.client_s > 1.5 * self.launch_s:
                 chunks = [(at, min(length, at + budget)) for at in range(0, length, budget)]

@@ -15,6 +15,7 @@ from elasticllm.control.reporter import OnEvent, OnStatus, Reporter
 from elasticllm.core.errors import FailedPreconditionError, UnavailableError
 from elasticllm.core.fleet import Fleet
 from elasticllm.core.latest import latest
+from elasticllm.core.layout import widths_of
 from elasticllm.core.policy.actions import (
     Regroup,
     Reshape,
@@ -22,7 +23,6 @@ from elasticllm.core.policy.actions import (
     Stop,
     Warm,
     addresses_of,
-    widths_of,
 )
 from elasticllm.core.policy.decide import Decision, decide
 from elasticllm.core.policy.history import History

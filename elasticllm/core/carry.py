@@ -17,6 +17,8 @@ from elasticllm.core.scheduler import SchedulerState
 from elasticllm.core.sequence import SequenceState, split_digests
 from elasticllm.core.step import Ints, slots_of
 
+MAX_ROUNDS = 12  # of copying KV
+EXCHANGE_S = 2.0  # KV that would take longer to move in the pause is computed again
 _NONE = -1
 
 

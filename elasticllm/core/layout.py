@@ -1,6 +1,6 @@
 """Layouts say which worker holds which shards. Moves say how to get from one to the next."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -43,6 +43,10 @@ class Layout:
             raise InvalidArgumentError("a layout lists each worker once")
         if not self.group or self.epoch < 1:
             raise InvalidArgumentError("a layout needs a group name, and an epoch of at least 1")
+
+
+def widths_of(layouts: Iterable[Layout]) -> tuple[int, ...]:
+    return tuple(sorted((layout.width for layout in layouts), reverse=True))
 
 
 def check_apart(name: str, layouts: Sequence[Layout], num_shards: int) -> None:

@@ -10,6 +10,7 @@ from elasticllm.core.sizes import parse_size
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 MAX_SWAP_GIB = 16384
 DEFAULT_MAX_NUM_SEQS = {"cpu": 64, "cuda": 512}
+DEFAULT_MAX_NUM_BATCHED_TOKENS = {"cpu": 512, "cuda": 8192}
 
 
 def _option(default: Any, text: str, *choices: str) -> Any:

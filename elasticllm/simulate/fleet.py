@@ -4,7 +4,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
-from elasticllm.core.layout import Layout, Member, plan_layout
+from elasticllm.core.layout import Layout, Member, plan_layout, widths_of
 from elasticllm.core.policy.actions import (
     Action,
     Form,
@@ -52,7 +52,7 @@ class Fleet:
 
     @property
     def shape(self) -> Shape:
-        return tuple(sorted((each.layout.width for each in self.leaders.values()), reverse=True))
+        return widths_of(each.layout for each in self.leaders.values())
 
     @property
     def workers(self) -> int:

@@ -6,16 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from elasticllm.core.carry import Carry
+from elasticllm.core.carry import EXCHANGE_S, MAX_ROUNDS, Carry
 from elasticllm.core.errors import DoesNotFitError
 from elasticllm.core.layout import Layout
 from elasticllm.simulate.batcher import Job
 from elasticllm.simulate.leader import Leader
 from elasticllm.simulate.setup import Setup
 from elasticllm.simulate.stepping import state_of
-
-MAX_ROUNDS = 12  # of copying what was written during the round before
-MAX_PAUSE_S = 2.0  # of a regroup; what has not moved by then is computed again
 
 
 class Transfer:
@@ -126,8 +123,8 @@ def regroup(
 
     held = [leader.close() for leader in leaders]
     kv = _follow(setup, carry, leaders, held, targets)
-    late_s = min(MAX_PAUSE_S, (1 - early) * kv.seconds)
-    share = early + late_s / kv.seconds if late_s == MAX_PAUSE_S else 1.0
+    late_s = min(EXCHANGE_S, (1 - early) * kv.seconds)
+    share = early + late_s / kv.seconds if late_s == EXCHANGE_S else 1.0
     carry.cut_to(int(share * carry.left))
     carry.advance(capacities)
     by_name = {str(job.index): job for jobs in held for job in jobs}

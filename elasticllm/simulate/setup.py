@@ -6,7 +6,11 @@ from functools import cached_property
 from elasticllm.core.blocks import blocks_for
 from elasticllm.core.errors import DoesNotFitError, InvalidArgumentError
 from elasticllm.core.layout import split_evenly
-from elasticllm.core.options import DEFAULT_MAX_NUM_SEQS, EngineOptions
+from elasticllm.core.options import (
+    DEFAULT_MAX_NUM_BATCHED_TOKENS,
+    DEFAULT_MAX_NUM_SEQS,
+    EngineOptions,
+)
 from elasticllm.core.scheduler import SchedulerConfig
 from elasticllm.core.sizes import format_size, parse_size
 from elasticllm.core.stats import ModelInfo
@@ -19,7 +23,6 @@ from elasticllm.simulate.hardware import Gpu, Link
 BLOCK_SIZE = 16
 PIECES_PER_HEAD = 256
 PAGE_BYTES = {"cpu": 4096, "cuda": 2 << 20}
-BATCHED_TOKENS = {"cpu": 512, "cuda": 8192}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +44,7 @@ class Setup:
     @cached_property
     def limits(self) -> SchedulerConfig:
         options, device = self.options, self.gpu.device
-        tokens = options.max_num_batched_tokens or BATCHED_TOKENS[device]
+        tokens = options.max_num_batched_tokens or DEFAULT_MAX_NUM_BATCHED_TOKENS[device]
         return SchedulerConfig(
             block_size=BLOCK_SIZE,
             max_num_seqs=min(tokens, options.max_num_seqs or DEFAULT_MAX_NUM_SEQS[device]),

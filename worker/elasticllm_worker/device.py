@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from elasticllm.core.errors import InvalidArgumentError
-from elasticllm.core.options import DEFAULT_MAX_NUM_SEQS
+from elasticllm.core.options import DEFAULT_MAX_NUM_BATCHED_TOKENS, DEFAULT_MAX_NUM_SEQS
 from elasticllm.rpc.chunks import CHUNK_BYTES
 from elasticllm_worker.host import set_urgency
 from elasticllm_worker.memory.pages import HostRegion, Region
@@ -22,7 +22,8 @@ class Device:
     torch = torch.device("cpu")
     name = "cpu"
     page_size = mmap.PAGESIZE
-    max_num_seqs, max_num_batched_tokens = DEFAULT_MAX_NUM_SEQS["cpu"], 512
+    max_num_seqs = DEFAULT_MAX_NUM_SEQS["cpu"]
+    max_num_batched_tokens = DEFAULT_MAX_NUM_BATCHED_TOKENS["cpu"]
 
     def reserve(self, size: int) -> Region:
         return HostRegion(size)
@@ -71,7 +72,8 @@ class Device:
 
 
 class CudaDevice(Device):
-    max_num_seqs, max_num_batched_tokens = DEFAULT_MAX_NUM_SEQS["cuda"], 8192
+    max_num_seqs = DEFAULT_MAX_NUM_SEQS["cuda"]
+    max_num_batched_tokens = DEFAULT_MAX_NUM_BATCHED_TOKENS["cuda"]
 
     def __init__(self, gpu: int) -> None:
         from elasticllm_worker.memory import cuda_pages  # a CPU worker needs no CUDA package

@@ -1,9 +1,9 @@
 """What the policy can ask for. Workers are named by their addresses."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from elasticllm.core.layout import Layout
+from elasticllm.core.layout import Layout, widths_of
 from elasticllm.core.options import EngineOptions
 from elasticllm.core.spec import Problem
 
@@ -78,10 +78,6 @@ class SetMaxWidth:
 
 
 Action = Start | Stop | Warm | Unload | Form | Reshape | Regroup | SetMaxWidth
-
-
-def widths_of(layouts: Iterable[Layout]) -> tuple[int, ...]:
-    return tuple(sorted((layout.width for layout in layouts), reverse=True))
 
 
 def describe_change(old: Sequence[int], new: Sequence[int]) -> str:

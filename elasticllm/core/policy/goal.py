@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from elasticllm.core.policy.actions import widths_of
+from elasticllm.core.layout import widths_of
 from elasticllm.core.policy.capacity import MISSES, total_rate
 from elasticllm.core.policy.limits import Limits
 from elasticllm.core.policy.observation import Observation

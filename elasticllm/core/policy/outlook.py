@@ -7,7 +7,7 @@ from math import exp, inf
 from statistics import median_high
 
 from elasticllm.core.layout import useful_widths
-from elasticllm.core.options import DEFAULT_MAX_NUM_SEQS
+from elasticllm.core.options import DEFAULT_MAX_NUM_BATCHED_TOKENS, DEFAULT_MAX_NUM_SEQS
 from elasticllm.core.policy.capacity import (
     Capacity,
     Room,
@@ -23,7 +23,6 @@ from elasticllm.core.policy.record import RATIO, Record, count_late
 from elasticllm.core.spec import Spec
 from elasticllm.core.stats import ModelInfo, Totals
 
-STEP_TOKENS = {"cpu": 512, "cuda": 8192}  # the workers' default max_num_batched_tokens
 REFRESH_S = 10.0
 HOLD_STARTS = 10  # a worker is kept for this many times as long as it takes to get another
 UNTRIED = 0.9  # the share of its calculated capacity that a width is trusted with before it has run
@@ -96,7 +95,9 @@ class Outlook:
         if not ((mix := self.demand.mix) and (measured := self.costs.measured())):
             return self
         seats = spec.engine.max_num_seqs or DEFAULT_MAX_NUM_SEQS[model.device]
-        step_tokens = spec.engine.max_num_batched_tokens or STEP_TOKENS[model.device]
+        step_tokens = (
+            spec.engine.max_num_batched_tokens or DEFAULT_MAX_NUM_BATCHED_TOKENS[model.device]
+        )
         groups = {
             width: (
                 self.costs.infer(width, measured, model.num_shards),

@@ -10,8 +10,9 @@ from itertools import islice
 from math import inf
 from typing import Any
 
+from elasticllm.core.carry import MAX_ROUNDS
 from elasticllm.core.errors import DoesNotFitError, ElasticLLMError
-from elasticllm.core.layout import Layout, Member, Move
+from elasticllm.core.layout import Layout, Member, Move, widths_of
 from elasticllm.core.stats import ReshapeReport
 from elasticllm.rpc.channel import translated
 from elasticllm.rpc.codec import encode
@@ -23,16 +24,11 @@ from elasticllm_worker.peers import Peers, Request
 logger = logging.getLogger(__name__)
 
 Grants = dict[str, peer_pb.LeaseGrant]  # by worker id
-MAX_ROUNDS = 12  # of copying KV
 
 
 def place_of(member: Member, layouts: Sequence[Layout]) -> int:
     """Of the layout that has this worker, or else 0."""
     return next((n for n, each in enumerate(layouts) if each.shards_of(member.worker_id)), 0)
-
-
-def _shape(layouts: Iterable[Layout]) -> tuple[int, ...]:
-    return tuple(sorted((layout.width for layout in layouts), reverse=True))
 
 
 class Reshape:
@@ -69,7 +65,7 @@ class Reshape:
                     self._release()
             finally:
                 self._finish()
-            before, after = _shape(self._sources), _shape(self._targets)
+            before, after = widths_of(self._sources), widths_of(self._targets)
             report = ReshapeReport(
                 group=self._targets[0].group,
                 epoch=self._targets[0].epoch,

@@ -12,7 +12,7 @@ from itertools import chain
 
 import numpy as np
 
-from elasticllm.core.carry import Carry, Copy
+from elasticllm.core.carry import EXCHANGE_S, Carry, Copy
 from elasticllm.core.errors import ElasticLLMError
 from elasticllm.core.layout import Layout, Member, Move, overlaps
 from elasticllm.core.stats import GroupStats
@@ -26,7 +26,6 @@ from elasticllm_worker.loading.model import LoadedModel
 from elasticllm_worker.reshape.driver import Grants, Reshape, place_of
 from elasticllm_worker.reshape.source import check_fit, check_room
 
-EXCHANGE_S = 2.0  # KV that would take longer to move in the pause is computed again
 FIRST_BATCH_BYTES = 64 << 20  # doubled each round, while the link's speed is not yet known
 HEADROOM = 16  # one part in so many of a source's cache stays free for its requests to grow into
 

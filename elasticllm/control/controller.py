@@ -56,7 +56,9 @@ class Controller:
         self._observer = Observer(token, ca or configured_ca())
         self._reporter = Reporter(on_status, on_event)
         self._actor = Actor(fleet, self._observer, self._reporter, self.wake)
-        self._history = History(template=fleet.template, revision=revision)
+        self._history = History(
+            template=fleet.template, revision=revision, source=spec.engine.source
+        )
         self._demand = 0
         self._pin: tuple[Wanted, float] = ((), inf)  # what was asked for by hand, and until when
         self._manual = asyncio.Lock()

@@ -63,6 +63,11 @@ class EngineOptions:
     enforce_eager: bool = _option(False, "Use no CUDA graphs.")
     use_mac: bool = _option(True, "Use the memory of a memory-as-context checkpoint.")
 
+    @property
+    def source(self) -> tuple[str, str | None]:
+        """What a pinned hub commit was resolved from."""
+        return self.model, self.revision
+
     def __post_init__(self) -> None:
         for option in fields(self):
             name, value = option.name, getattr(self, option.name)

@@ -241,8 +241,6 @@ def _status() -> Json:
         "workers": _list("The leader first.", _object("A worker.", worker)),
     }
     reshape = {
-        "from": _field(int, "The width before; of several groups, the largest."),
-        "to": _field(int, "The width after."),
         "fromShape": _list("The widths of the groups that took part.", {"type": "integer"}),
         "toShape": _list("The widths of the groups that they became.", {"type": "integer"}),
         "reason": _field(str, "Why it was done."),
@@ -262,7 +260,7 @@ def _status() -> Json:
         "url": _field(str, "Where the model serves, within the cluster."),
         "model": _field(str, "The model that the workers have loaded."),
         "revision": _field(str, "Its hub commit, which later workers load too."),
-        "template": _field(str, "The digest of the pod and the options that it was loaded with."),
+        "requestedRevision": _field(str, "The engine.revision that led to it. Empty if unset."),
         "shape": _list("The width of each group.", {"type": "integer"}),
         "groups": _list("The groups that serve.", _object("A group.", group)),
         "workers": _field(int, "Workers in groups."),

@@ -12,7 +12,7 @@ from elasticllm_operator.pods import GATEWAY_PORT
 from elasticllm_operator.reasons import KubeReason
 from elasticllm_operator.resource import Json, Resource
 
-_LASTING_FIELDS = ("model", "revision", "template", "lastReshape", "lastDecision")
+_LASTING_FIELDS = ("model", "revision", "requestedRevision", "lastReshape", "lastDecision")
 
 
 def timestamp(unix_time: float) -> str:
@@ -24,6 +24,7 @@ def build_status(
     observed: Status,
     *,
     workers: Sequence[FleetWorker],
+    template: str,
     gateways: Sequence[Json],
     own_problem: Problem | None,
     previous: Json,
@@ -49,14 +50,21 @@ def build_status(
         "cacheUsagePercent": round(100 * used / max(1, total)),
         "selector": ",".join(map("=".join, resource.selector("worker").items())),
     }
-    templates = {worker.template for worker in workers}
-    if (model := observed.model) and shape and not observed.progressing and len(templates) == 1:
-        status |= {"model": model.name, "revision": model.revision, "template": templates.pop()}
+    is_rolled_out = {worker.template for worker in workers} == {template}
+    if (model := observed.model) and shape and not observed.progressing and is_rolled_out:
+        status |= {"model": model.name, "revision": model.revision}
+        status["requestedRevision"] = resource.spec["engine"].get("revision", "")
     if observed.last_reshape:
         status["lastReshape"] = _reshape(observed.last_reshape)
     if observed.last_decision:
         status["lastDecision"] = observed.last_decision
     return status
+
+
+def pinned_revision(resource: Resource, status: Json) -> str:
+    """The commit in `status`, unless the spec has asked for another model or revision since."""
+    source = status.get("model"), status.get("requestedRevision") or None
+    return str(status.get("revision", "")) if source == resource.engine_options().source else ""
 
 
 def without_readings(status: Json) -> Json:
@@ -145,8 +153,6 @@ def _groups(observed: Status, workers: Sequence[FleetWorker]) -> list[Json]:
 
 def _reshape(report: ReshapeReport) -> Json:
     return {
-        "from": report.from_width,
-        "to": report.to_width,
         "fromShape": list(report.shapes[0]),
         "toShape": list(report.shapes[1]),
         "reason": report.reason,

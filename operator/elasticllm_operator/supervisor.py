@@ -30,7 +30,7 @@ from elasticllm_operator.pods import GATEWAY_PORT, Installation
 from elasticllm_operator.reasons import KubeReason
 from elasticllm_operator.reporter import Reporter, wait_at_most
 from elasticllm_operator.resource import KIND, NAME_LABEL, Json, Resource
-from elasticllm_operator.status import build_status, with_problem
+from elasticllm_operator.status import build_status, pinned_revision, with_problem
 
 logger = logging.getLogger(__name__)
 
@@ -153,7 +153,6 @@ class Supervisor:
         if self._controller:
             self._controller.update(spec)
             return
-        earlier = self._reporter.status
         self._controller = Controller(
             spec,
             self._fleet,
@@ -161,7 +160,7 @@ class Supervisor:
             ca=ca,
             on_status=self._note_status,
             on_event=self._reporter.add_event,
-            revision=earlier["revision"] if earlier.get("template") == self._fleet.template else "",
+            revision=pinned_revision(resource, self._reporter.status),
         )
         tasks.create_task(self._controller.run())
         tasks.create_task(self._relay_demand(self._controller))
@@ -201,6 +200,7 @@ class Supervisor:
             self.resource if self._problem else resource,
             observed,
             workers=await self._fleet.list() if self._observed else (),
+            template=self._fleet.template if self._observed else "",
             gateways=self._pods.of("gateway"),
             own_problem=self._problem,
             previous=previous,

@@ -44,7 +44,8 @@ MISSING = Reason.MODEL_NOT_FOUND.because("no such model")
 
 def status_of(observed, owner=None, **changes):
     given = {"workers": [WORKER], "gateways": [GATEWAY], "own_problem": None, "previous": {}}
-    return build_status(owner or resource(), observed, **given | {"now": 0} | changes)
+    given |= {"template": "t1", "now": 0}
+    return build_status(owner or resource(), observed, **given | changes)
 
 
 def paths(value, schema=False):
@@ -110,8 +111,15 @@ def test_the_pinned_revision_outlasts_the_workers_and_a_rollout_under_way():
     assert status_of(Status(), workers=[], previous=first)["revision"] == "abc"
     rolling = replace(SERVING, model=replace(SERVING.model, revision="new"))
     both = [WORKER, replace(WORKER, template="t2")]
-    assert status_of(rolling, workers=both, previous=first)["revision"] == "abc"
-    assert status_of(rolling, workers=both[1:], previous=first)["revision"] == "new"
+    assert status_of(rolling, workers=both, template="t2", previous=first)["revision"] == "abc"
+    assert status_of(rolling, workers=both[1:], template="t2", previous=first)["revision"] == "new"
+
+
+def test_a_paused_rollout_does_not_pin_the_old_commit_for_the_new_revision():
+    edited = resource(engine={"revision": "v2"}, paused=True)
+    status = status_of(SERVING, edited, template="t2", previous=status_of(SERVING))
+    assert (status["revision"], status["requestedRevision"]) == ("abc", "")
+    assert status_of(SERVING, edited)["requestedRevision"] == "v2"
 
 
 def test_a_problem_before_the_first_look_does_not_deny_that_the_model_serves():

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from elasticllm.control.controller import Controller
 from elasticllm.core.errors import UnavailableError
 from elasticllm_operator import supervisor as supervisor_module
 from elasticllm_operator.resource import KIND, Resource
@@ -109,3 +110,29 @@ async def test_it_replaces_a_deleted_worker_unless_the_whole_namespace_is_going(
         api.ending = True
         await api.delete("Pod", "team", api.all("Pod")[1]["metadata"]["name"], grace_s=1800)
         await asyncio.wait_for(task, 60)
+
+
+@pytest.mark.parametrize(
+    ("requested", "spec", "pinned"),
+    [
+        ("", {"worker": {"image": "worker:2"}}, "abc"),
+        ("main", {"engine": {"revision": "main", "maxModelLen": 99}}, "abc"),
+        ("", {"engine": {"revision": "v2"}}, ""),
+        ("v2", {}, ""),
+        ("", {"model": "org/other"}, ""),
+    ],
+)
+async def test_a_new_operator_keeps_the_commit_unless_the_model_or_revision_changed(
+    monkeypatch, requested, spec, pinned
+):
+    given = []
+
+    def controller(*args, revision, **options):
+        given.append(revision)
+        return Controller(*args, revision=revision, **options)
+
+    monkeypatch.setattr(supervisor_module, "Controller", controller)
+    status = {"model": "org/model", "revision": "abc", "requestedRevision": requested}
+    async with supervised(FakeApi(resource(**spec).body | {"status": status})):
+        await until(lambda: given)
+    assert given == [pinned]

@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -191,6 +192,23 @@ def test_the_first_revision_is_pinned_even_when_no_worker_is_left():
     world.load = Load(blocks=200)
     assert world.run(40).shape == [2]
     assert {process.stats.model.revision for process in world.groups[0]} == {"commit-1"}
+
+
+@pytest.mark.parametrize(
+    ("change", "revision"),
+    [
+        ({}, "commit-1"),
+        ({"max_model_len": 99}, "commit-1"),
+        ({"model": "other"}, "commit-2"),
+        ({"revision": "commit-3"}, "commit-3"),
+    ],
+)
+def test_a_rollout_keeps_the_revision_unless_it_asks_for_other_weights(change, revision):
+    world = World().run(15)
+    world.template, world.hub_revision = "v2", "commit-2"
+    world.update(engine=replace(world.spec.engine, **change))
+    [leader] = world.run(60, serving=True).leaders
+    assert (leader.listed.template, leader.stats.model.revision) == ("v2", revision)
 
 
 def test_a_load_that_fails_backs_off_and_recovers():

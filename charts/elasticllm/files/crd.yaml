@@ -492,8 +492,8 @@ spec:
               revision:
                 description: Its hub commit, which later workers load too.
                 type: string
-              template:
-                description: The digest of the pod and the options that it was loaded with.
+              requestedRevision:
+                description: The engine.revision that led to it. Empty if unset.
                 type: string
               shape:
                 description: The width of each group.
@@ -553,12 +553,6 @@ spec:
                 description: The latest reshape, merge or split.
                 type: object
                 properties:
-                  from:
-                    description: The width before; of several groups, the largest.
-                    type: integer
-                  to:
-                    description: The width after.
-                    type: integer
                   fromShape:
                     description: The widths of the groups that took part.
                     type: array

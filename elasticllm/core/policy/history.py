@@ -29,7 +29,8 @@ class History:
     highest_epoch: int = 0
     template: str = ""
     model: ModelInfo | None = None  # as that template's workers load it
-    revision: str = ""  # pinned for all their later loads
+    revision: str = ""  # pinned for all later loads, so that a new image brings no new weights
+    source: tuple[str, str | None] | None = None  # the model and the revision that were asked for
     lead_time: LeadTime = field(default_factory=LeadTime)
     outlook: Outlook = field(default_factory=Outlook)  # only the cost policy has one
     goal: Goal | None = None  # and only with targets, once steps have been measured
@@ -44,7 +45,7 @@ class History:
         regrouped = {name for name, _ in samples} != {name for name, _ in self.samples}
         epochs = (worker.stats.highest_epoch for worker in seen.workers if worker.stats)
         model = self._model(seen)
-        pinned = self.revision if self.template == seen.template else ""
+        pinned = self.revision if self.source == spec.engine.source else ""
         history = History(
             now=seen.now,
             samples=samples,
@@ -55,6 +56,7 @@ class History:
             template=seen.template,
             model=model,
             revision=model.revision if model else pinned,
+            source=spec.engine.source,
             lead_time=self.lead_time.after(seen),
             targets=(spec.autoscaling.target_ttft_s, spec.autoscaling.target_tpot_s),
         )

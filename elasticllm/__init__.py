@@ -3,23 +3,50 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from elasticllm.core.errors import ElasticLLMError
+from elasticllm.core.errors import (
+    AlreadyExistsError,
+    ConflictError,
+    DataLossError,
+    DoesNotFitError,
+    ElasticLLMError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    UnauthenticatedError,
+    UnavailableError,
+)
 from elasticllm.core.request import SamplingParams
+from elasticllm.core.stats import Memory, ReshapeReport
 from elasticllm.core.structured import StructuredOutputsParams
 from elasticllm.version import __version__
 
 if TYPE_CHECKING:
-    from elasticllm.client.outputs import CompletionOutput, RequestOutput
+    from elasticllm.client.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
     from elasticllm.llm import LLM, AsyncLLM
+    from elasticllm.llm.worker import Worker
 
 __all__ = [
     "LLM",
+    "AlreadyExistsError",
     "AsyncLLM",
     "CompletionOutput",
+    "ConflictError",
+    "DataLossError",
+    "DoesNotFitError",
     "ElasticLLMError",
+    "FailedPreconditionError",
+    "InvalidArgumentError",
+    "Logprob",
+    "Memory",
+    "NotFoundError",
+    "RequestMetrics",
     "RequestOutput",
+    "ReshapeReport",
     "SamplingParams",
     "StructuredOutputsParams",
+    "UnauthenticatedError",
+    "UnavailableError",
+    "Worker",
     "__version__",
 ]
 
@@ -28,7 +55,10 @@ _LAZY = {
     "LLM": "llm",
     "AsyncLLM": "llm",
     "CompletionOutput": "client.outputs",
+    "Logprob": "client.outputs",
+    "RequestMetrics": "client.outputs",
     "RequestOutput": "client.outputs",
+    "Worker": "llm.worker",
 }
 
 

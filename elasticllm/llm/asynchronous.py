@@ -168,14 +168,14 @@ class AsyncLLM:
         if (aborted := self._aborts.get(request_id)) and not aborted.done():
             aborted.set_result(None)
 
-    async def reshape(self, tensor_parallel_size: int | Sequence[int]) -> ReshapeReport:
+    async def reshape(self, to: int | Sequence[int], /) -> ReshapeReport:
         """Take every group to a width, or take on a shape such as [2, 1, 1], while requests run.
 
         Returns once the old memory is released.
         """
         await self.start()
         await self._training.admit()
-        return await self._local.reshape(tensor_parallel_size)
+        return await self._local.reshape(to)
 
     async def sleep(self, level: int = 1) -> None:
         """Let live requests finish, then free the device. Level 1 keeps the weights on the host."""

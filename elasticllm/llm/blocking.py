@@ -97,12 +97,12 @@ class LLM:
         ]
         return self.generate(chats, sampling_params, use_tqdm=use_tqdm)
 
-    def reshape(self, tensor_parallel_size: int | Sequence[int]) -> ReshapeReport:
+    def reshape(self, to: int | Sequence[int], /) -> ReshapeReport:
         """Take every group to a width, or take on a shape such as [2, 1, 1], while requests run.
 
         Returns once the old memory is released.
         """
-        return run_blocking(self._engine.reshape(tensor_parallel_size))
+        return run_blocking(self._engine.reshape(to))
 
     def sleep(self, level: int = 1) -> None:
         """Let live requests finish, then free the device. Level 1 keeps the weights on the host."""

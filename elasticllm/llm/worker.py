@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Worker:
-    """A call that fails raises an error of `elasticllm.core.errors`, and changes nothing."""
+    """A call that fails raises an `ElasticLLMError`, and changes nothing."""
 
     def __init__(self, address: str, token: str) -> None:
         self.address = address

@@ -19,6 +19,7 @@ def describe(directory: Directory) -> dict[str, Any]:
             if not stats.layout and address not in members
         ],
         "reshapes": [describe_reshape(report) for report in directory.reshapes],
+        "decision": "",  # only a controller knows it
     }
 
 

@@ -1,7 +1,6 @@
 """Every failure, in OpenAI's shape and with the fitting status."""
 
 import json
-from http import HTTPStatus
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
@@ -22,6 +21,19 @@ _STATUS_BY_CODE = {
     errors.UnavailableError.code: 503,
 }
 _TYPE_BY_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+# Not from http.HTTPStatus, whose phrases change between versions of Python.
+ERROR_CODES = {
+    400: "bad_request",
+    401: "unauthorized",
+    403: "forbidden",
+    404: "not_found",
+    405: "method_not_allowed",
+    409: "conflict",
+    413: "content_too_large",
+    429: "too_many_requests",
+    502: "bad_gateway",
+    503: "service_unavailable",
+}
 
 
 def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -34,7 +46,7 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
     else:  # what is not the caller's fault is a worker's
         status, message = _STATUS_BY_CODE.get(getattr(error, "code", ""), 502), str(error)
     kind = _TYPE_BY_STATUS.get(status, "invalid_request_error" if status < 500 else "server_error")
-    code = HTTPStatus(status).phrase.lower().replace(" ", "_")
+    code = ERROR_CODES.get(status)
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 

@@ -13,7 +13,7 @@ _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5,
 
 
 class Metrics(Collector):
-    """Request figures are this gateway's own. Group figures are the same on every gateway."""
+    """Request figures are this gateway's own. Group figures are as far as it has seen them."""
 
     def __init__(self, client: Client, model_name: Callable[[], str]) -> None:
         self._client = client
@@ -99,7 +99,7 @@ class Metrics(Collector):
         ):
             yield GaugeMetricFamily(name, text, value)
         yield CounterMetricFamily(
-            "vllm:num_preemptions", "Preemptions.", sum(s.preemptions for s in stats)
+            "vllm:num_preemptions", "Preemptions.", self._client.directory.preemptions
         )
         yield CounterMetricFamily(
             "elasticllm:resumes", "Requests resumed after a loss.", self._client.router.resumes

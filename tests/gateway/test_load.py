@@ -129,3 +129,24 @@ async def test_metrics_count_and_logs_name_the_request_but_not_its_text(http, ca
         "elasticllm:tensor_parallel_size": 1,
     }
     assert expected.items() <= (await metrics(http)).items()
+
+
+async def test_preemptions_never_fall_and_count_once(fleet, worker, http):
+    async def preemptions():
+        await http.get("/status")
+        return (await metrics(http))["vllm:num_preemptions_total"]
+
+    other = await fleet.worker(group="other")
+    worker.group_stats = replace(worker.group_stats, preemptions=2)
+    other.group_stats = replace(other.group_stats, preemptions=3)
+    assert await preemptions() == 5
+    other.group = None
+    assert await preemptions() == 5
+    other.group = "other"
+    assert await preemptions() == 5
+    worker.epoch, worker.group_stats = 2, replace(worker.group_stats, preemptions=1)
+    assert await preemptions() == 6
+
+
+async def test_the_status_has_a_decision_with_no_controller_too(http):
+    assert (await http.get("/status")).json()["decision"] == ""

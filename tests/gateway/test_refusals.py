@@ -80,6 +80,9 @@ async def test_a_broken_body_gets_its_cause(http):
             True,
         )
     assert (await http.get("/v1/nothing")).json()["error"]["code"] == "not_found"
+    assert (await http.get("/v1/completions")).json()["error"]["code"] == "method_not_allowed"
+    response = await http.post("/v1/completions", content=b" " * (MAX_BODY_BYTES + 1), headers=JSON)
+    assert response.json()["error"]["code"] == "content_too_large"
 
 
 async def test_a_request_that_can_never_fit_gets_the_numbers_streamed_or_not(http):

@@ -11,7 +11,8 @@ from elasticllm.cli.status import reshape_line
 
 def reshape(
     tp: Annotated[
-        int | None, typer.Option("--tp", "--tensor-parallel-size", help="A width for every group.")
+        int | None,
+        typer.Option("--tp", "-tp", "--tensor-parallel-size", help="A width for every group."),
     ] = None,
     shape: Annotated[str | None, typer.Option(help="The width of each, such as 2,1,1.")] = None,
     url: Url = DEFAULT_URL,

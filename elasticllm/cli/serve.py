@@ -27,7 +27,7 @@ def serve(
     engine: EngineOptions,
     gateway: GatewayOptions,
     min_tp: Annotated[
-        int, _scaling("The least width.", "--min-tp", "--tensor-parallel-size", "-tp")
+        int, _scaling("The least width.", "--min-tp", "--tensor-parallel-size", "--tp", "-tp")
     ] = 1,
     max_tp: Annotated[
         int | None,
@@ -56,7 +56,7 @@ def serve(
     narrow_after: Annotated[float, _scaling("For this many seconds.")] = Autoscaling.narrow_after_s,
     min_replicas: Annotated[int, _scaling("The fewest groups.")] = 1,
     max_replicas: Annotated[int | None, _scaling("The most groups. --min-replicas.")] = None,
-    max_workers: Annotated[int | None, _scaling("The most workers in all groups.")] = None,
+    max_workers: Annotated[int | None, _scaling("The most workers, spares included.")] = None,
     spares: Annotated[int, _scaling("Workers to keep started and in no group.")] = 0,
     devices: Devices = None,
     log_level: LogLevel = "info",

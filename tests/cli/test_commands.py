@@ -19,7 +19,7 @@ from elasticllm.core.options import EngineOptions
 from tests.support.mock_worker import TOKEN, MockFleet, until
 
 DOCS = Path(__file__).parents[2] / "docs"
-COMMANDS = ("serve", "generate", "status", "reshape", "gateway")
+COMMANDS = ("serve", "generate", "status", "reshape", "gateway", "operator")
 
 
 def run(*arguments):
@@ -46,6 +46,13 @@ def test_every_flag_is_an_engine_option_or_documented():
     for command in commands.values():
         for flag in command.params:
             assert flag.name in engine or documented & {*flag.opts, *flag.secondary_opts}, flag.name
+
+
+def test_the_width_is_spelled_alike_in_every_command():
+    commands = typer.main.get_command(build_app(COMMANDS)).commands
+    for name in ("serve", "generate", "reshape"):
+        spellings = (set(flag.opts) for flag in commands[name].params)
+        assert any(each >= {"--tensor-parallel-size", "--tp", "-tp"} for each in spellings), name
 
 
 def test_mistakes_fail_before_any_worker_starts():

@@ -7,6 +7,7 @@ from elasticllm.core.errors import InvalidArgumentError
 from elasticllm.core.options import EngineOptions
 from elasticllm.core.policy.reasons import Reason
 from elasticllm.core.spec import Autoscaling, Spec
+from elasticllm_operator.resource import camel_case
 
 
 @pytest.mark.parametrize(
@@ -48,5 +49,15 @@ def test_bad_thresholds_name_their_field(name, value):
 def test_the_manual_lists_every_setting_and_reason():
     manual = (Path(__file__).parents[2] / "docs/scaling.md").read_text()
     settings = {field.name for field in fields(Spec) + fields(Autoscaling)}
-    names = settings - {"engine", "autoscaling"} | set(Reason)
+    public = {
+        "min_width": "tensorParallel.min",
+        "max_width": "tensorParallel.max",
+        "clamp_max_width": "--max-tp",  # when it is left out
+        "min_replicas": "replicas.min",
+        "max_replicas": "replicas.max",
+        "lift_max_replicas": "--max-replicas",  # the same
+        "replace_in_place": "ReplaceInPlace",
+    }
+    names = {public.get(name, camel_case(name)) for name in settings - {"engine", "autoscaling"}}
+    names |= set(Reason)
     assert not [name for name in names if f"{name}`" not in manual]

@@ -20,7 +20,6 @@ from elasticllm.simulate.costs import product_seconds
 from elasticllm.simulate.hardware import Gpu
 
 POINTS = {"cuda": (1, 32, 128, 256, 512, 1024, 8192), "cpu": (1, 2, 3, 4, 8, 16, 32, 64, 128, 512)}
-LAUNCH_BOUND_TOKENS = 16  # a prompt whose step takes a GPU less time than its host
 
 
 class Measured:
@@ -30,8 +29,6 @@ class Measured:
         self.raw, self.model = raw, parse_architecture(raw["model"], raw["config"])
         self.prompts = {each["tokens"]: each["seconds"] for each in raw["prompts"]}
         self.client_s = max(0, self.prompts[1] - raw["decodes"][0]["seconds"])
-        is_gpu = raw["device"] == "cuda"
-        self.launch_s = self.prompts[LAUNCH_BOUND_TOKENS] - self.client_s if is_gpu else 0
 
     def amounts(self, tokens: int, rows: int, context: int, pairs: int) -> np.ndarray:
         model, item, points = self.model, ITEM_BYTES[self.raw["dtype"]], POINTS[self.raw["device"]]
@@ -58,7 +55,7 @@ class Measured:
             or DEFAULT_MAX_NUM_BATCHED_TOKENS[self.raw["device"]]
         )
         for length, seconds in self.prompts.items():
-            if length > 1 and seconds - self.client_s > 1.5 * self.launch_s:
+            if length > 1:
                 chunks = [(at, min(length, at + budget)) for at in range(0, length, budget)]
                 steps = (self.amounts(b - a, 1, 0, (b - a) * (a + b + 1) // 2) for a, b in chunks)
                 found.append((f"a prompt of {length}", sum(steps), seconds - self.client_s))
@@ -107,7 +104,6 @@ def fit(runs: list[Measured], name: str) -> Gpu:
         "layer_s": layer_s,
         "activation_s": activation_s,
         "request_s": request_s,
-        "launch_layer_s": mean(run.launch_s / run.model.layers for run in runs),
         "client_s": mean(run.client_s for run in runs),
     }
     models = " and ".join(run.model.name for run in runs)

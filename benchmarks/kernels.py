@@ -130,7 +130,7 @@ class Bench:
         report("attention, us", "ours", "fallback", "PyTorch")
         _, _, heads, group, dim, _, _ = self.shape
         for name, sequences in STEPS.items():
-            batch = make_batch(sequences, DEVICE)
+            batch = make_batch(sequences, DEVICE, self.shape.group)
             qkv = values(len(batch.slots), heads, group + 2, dim)
             times = [
                 each(partial(self._attend, kernels, batch, qkv), self.caches)
@@ -157,7 +157,7 @@ class Bench:
     def steps(self) -> None:
         report("whole step, us", "ours", "fallback")
         for name, sequences in STEPS.items():
-            batch = make_batch(sequences, DEVICE)
+            batch = make_batch(sequences, DEVICE, self.shape.group)
             batch.token_ids.random_(self.shape.vocab)  # equal rows would draw less power
             calls = [
                 partial(self.step, kernels, batch) for kernels in (self.kernels, self.fallback)

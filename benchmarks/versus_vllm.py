@@ -37,6 +37,7 @@ WORKLOADS = {
     "W2": Workload(_MIXED, 1),
     "W3": Workload([(4096, 256)] * 64, 1),
     "W4": Workload([(4096, 1)], 9),
+    "short": Workload([(100, 1)], 25),
     "W2-sampled": Workload(_MIXED, 1, {"temperature": 0.8, "top_p": 0.95}),
 }
 
@@ -102,7 +103,9 @@ def describe(name: str, value: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="llama-3-8b")
-    parser.add_argument("--workloads", default="W1,W2,W3,W4", help=f"of {','.join(WORKLOADS)}")
+    parser.add_argument(
+        "--workloads", default="W1,W2,W3,W4,short", help=f"of {','.join(WORKLOADS)}"
+    )
     parser.add_argument("--engines", default="elasticllm,vllm")
     parser.add_argument("--options", default="{}", help="more arguments of our LLM, as JSON")
     parser.add_argument("--vllm-python", default=sys.executable, help="a Python that has vLLM")

@@ -46,11 +46,8 @@ class StepCosts:
         self.per_context = share * model.kv_values * item / gpu.kv_bytes_per_s
         pair_flops = 4 * model.layers * model.heads * model.head_dim
         self.per_pair = share * pair_flops / gpu.attention_flops
-        self.launch_s = gpu.launch_layer_s * model.layers
 
     def seconds(self, tokens: int, rows: int, context: int, pairs: int) -> float:
         """`context` is the KV that single tokens read, `pairs` the queries × keys of the rest."""
         seconds = self.by_tokens[tokens] + self.by_rows[rows]
-        seconds += context * self.per_context + pairs * self.per_pair
-        # A step that is not all decodes has no graph, and takes at least the host's launches.
-        return seconds if tokens == rows or seconds > self.launch_s else self.launch_s
+        return seconds + (context * self.per_context + pairs * self.per_pair)

@@ -58,7 +58,6 @@ class Gpu(Profile):
     layer_s: Seconds = 0
     activation_s: Seconds = 0
     request_s: Seconds = 0
-    launch_layer_s: Seconds = 0
     client_s: Seconds = 0
 
 

@@ -30,7 +30,7 @@ def dtype():
     return torch.bfloat16
 
 
-class RealSizeCases(cases.Seeded):
+class RealSizeCases(cases.PaddingCases):
     @pytest.mark.parametrize("tokens", [1, 30, 64, 128, 300, 2100])
     @pytest.mark.parametrize("width", [14336, 1789])
     def test_real_products(self, kernels, device, dtype, tokens, width):
@@ -41,10 +41,18 @@ class RealSizeCases(cases.Seeded):
         prefills = [(4096, 4096), (777, 5000), *[(2 + 7 * i, 2 + 20 * i) for i in range(30)]]
         cases.check_attention(kernels, [*decodes, (1, 20000), *prefills], device, dtype, **LLAMA)
 
-    def test_a_graph_replays_with_other_lengths(self, kernels, device, dtype):
+    @pytest.mark.parametrize(
+        "all_sequences",
+        [
+            [[(1, n) for n in lengths] for lengths in ([9000, 3, 700, 129], [1], [40, 8000, 5])],
+            [[(1, 9000), (1, 3), (150, 700), (48, 48)], [(2, 2)], [(1, 40)] * 3 + [(70, 8000)]],
+        ],
+    )
+    def test_a_graph_replays_with_other_lengths(self, kernels, device, dtype, all_sequences):
+        tokens = [sum(new for new, _ in sequences) for sequences in all_sequences]
         steps = [
-            make_step([(1, n) for n in lengths], device, dtype, padding=4 - len(lengths), **LLAMA)
-            for lengths in ([9000, 3, 700, 129], [1], [40, 8000, 5])
+            make_step(sequences, device, dtype, padding=tokens[0] + 2 - count, **LLAMA)
+            for sequences, count in zip(all_sequences, tokens, strict=True)
         ]
         static = steps[0]
         batch, qkv, cache = static.batch, static.qkv.clone(), static.cache.clone()
@@ -54,7 +62,8 @@ class RealSizeCases(cases.Seeded):
         for step in steps:
             for field in fields(Batch):
                 if isinstance(values := getattr(step.batch, field.name), torch.Tensor):
-                    getattr(batch, field.name)[: len(values)] = values
+                    kept = getattr(batch, field.name)
+                    kept[: len(values)] = values[: len(kept)]
             used = cache[:, : step.cache.shape[1]]
             used[:], qkv[:] = step.cache, step.qkv
             graph.replay()

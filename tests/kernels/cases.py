@@ -25,7 +25,6 @@ def assert_close(actual, expected, dtype):
 
 
 def check_step(step, out):
-    assert out.isfinite().all()
     assert_close(out[: len(step.expected)], step.expected, step.qkv.dtype)
     assert_close(step.cache, step.expected_cache, step.qkv.dtype)
 
@@ -91,6 +90,7 @@ FILTERS = [
     {"top_k": 9, "top_p": 0.8, "min_p": 0.05},
 ]
 MIXED = [(1, 1), (1, 16), (1, 17), (1, 300), (2, 2), (37, 37), (21, 150)]
+UNEVEN = [(1, n) for n in (3, 1500, 64, 65, 129, 1, 257)]
 
 
 class Seeded:
@@ -152,12 +152,19 @@ class AttentionCases(Seeded):
     def test_prefill_alone_without_rotary(self, kernels, device, dtype):
         check_attention(kernels, [(97, 97), (3, 19)], device, dtype, rotate=False)
 
-    def test_uneven_decodes_and_padding(self, kernels, device, dtype):
-        lengths = [3, 1500, 64, 65, 129, 1, 257]
-        check_attention(kernels, [(1, n) for n in lengths], device, dtype, heads=1, padding=3)
+    def test_uneven_decodes(self, kernels, device, dtype):
+        check_attention(kernels, UNEVEN, device, dtype, heads=1)
 
     def test_window(self, kernels, device, dtype):
         check_attention(kernels, [*MIXED, (90, 90)], device, dtype, heads=1, window=20)
+
+
+class PaddingCases(Seeded):
+    """A graph's batch, which the CPU never gets."""
+
+    @pytest.mark.parametrize("sequences", [UNEVEN, MIXED, [(40, 50)]])
+    def test_padding_changes_nothing(self, kernels, device, dtype, sequences):
+        check_attention(kernels, sequences, device, dtype, heads=1, padding=3)
 
 
 class HeadShapeCases(Seeded):

@@ -36,11 +36,17 @@ def dtype():
     return torch.float16  # the interpreter has no bfloat16
 
 
-class TestHalf(cases.LayerCases, cases.AttentionCases, cases.HeadShapeCases, cases.SamplingCases):
+class TestHalf(
+    cases.LayerCases,
+    cases.AttentionCases,
+    cases.PaddingCases,
+    cases.HeadShapeCases,
+    cases.SamplingCases,
+):
     pass
 
 
-class TestSingle(cases.LayerCases, cases.AttentionCases, cases.SamplingCases):
+class TestSingle(cases.LayerCases, cases.AttentionCases, cases.PaddingCases, cases.SamplingCases):
     @pytest.fixture
     def dtype(self):
         return torch.float32

@@ -7,6 +7,7 @@ import torch
 
 from elasticllm.core.step import StepPlan
 from elasticllm_worker.kernels import BLOCK_SIZE, Batch
+from elasticllm_worker.kernels.tiles import list_tiles
 from tests.kernels import reference
 
 
@@ -15,7 +16,7 @@ def rotary_table(length, dim, device):
     return torch.stack((angles.cos(), angles.sin()), 1).float().to(device)
 
 
-def make_batch(sequences, device, *, padding=0, seed=0):
+def make_batch(sequences, device, group, *, padding=0, seed=0):
     """`sequences` are (query_len, seq_len). Blocks are dealt in random order; block 0 is unused."""
     query_lens, seq_lens = np.array(sequences, np.int32).T
     ends = np.cumsum(-(-seq_lens // BLOCK_SIZE), dtype=np.int32)
@@ -31,6 +32,8 @@ def make_batch(sequences, device, *, padding=0, seed=0):
     def padded(values, fill=0):
         return torch.tensor([*values, *[fill] * padding], dtype=torch.int32, device=device)
 
+    tiles = list_tiles(plan, group)
+    stale = tiles[:1].repeat(padding, 0) * np.int32([1, 0, 1, 1, 1])  # would overwrite token 0
     return Batch(
         token_ids=padded(plan.token_ids),
         positions=padded(plan.positions),
@@ -39,7 +42,9 @@ def make_batch(sequences, device, *, padding=0, seed=0):
         seq_lens=padded(seq_lens),
         table_starts=padded(plan.table_starts),
         block_table=padded(plan.block_table),
-        num_decodes=plan.num_decodes + padding,
+        tiles=torch.from_numpy(np.concatenate((tiles, stale))).to(device),
+        counts=torch.tensor([plan.num_decodes, len(tiles)], dtype=torch.int32, device=device),
+        num_decodes=len(seq_lens) + padding if padding else plan.num_decodes,
         max_seq_len=int(seq_lens.max()),
         plan=None if padding else plan,
     )
@@ -58,7 +63,7 @@ class Step:
 def make_step(
     sequences, device, dtype, *, heads=2, group=4, dim=64, window=None, rotate=True, padding=0
 ):
-    batch = make_batch(sequences, device, padding=padding)
+    batch = make_batch(sequences, device, group, padding=padding)
     rotary = rotary_table(batch.max_seq_len, dim, device) if rotate else None
     shape = (heads, len(batch.block_table) + 1, 2, 2, BLOCK_SIZE, dim)
     cache = torch.full(shape, torch.nan, dtype=dtype, device=device)[:, :, 1]

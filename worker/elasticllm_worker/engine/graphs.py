@@ -1,7 +1,8 @@
-"""CUDA graphs for steps of decodes. Each is captured when its size first comes up.
+"""CUDA graphs for the steps that take a GPU less time than their launches take its host.
 
-A capture costs about one eager step, so neither a start nor a reshape waits for a set of them. The
-choice follows from the plan alone, so all members of a group capture and replay together.
+Each is captured when its shape first comes up. That costs about one eager step, so neither a start
+nor a reshape waits for a set of them. The choice follows from the plan alone, so all members of a
+group capture and replay together.
 """
 
 import threading
@@ -11,15 +12,48 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from elasticllm.core.scheduler import SchedulerConfig
+from elasticllm.core.step import StepPlan
+from elasticllm_worker.engine.inputs import Shape
+from elasticllm_worker.kernels.tiles import most_tiles
 from elasticllm_worker.memory.footprint import round_up
+from elasticllm_worker.models.sharding import Dimensions
+
+_MOST_PROMPTS = 16  # in one graph, where each costs a launch some idle programs
+# Tokens × hidden² at which a layer takes an H100 as long as its launches take the host.
+_LAUNCH_BOUND_WORK = 1 << 33
 
 # PyTorch's records of graphs are not safe to change from two threads.
 changing = threading.Lock()
 
 
-def graph_size(decodes: int, most: int) -> int:
-    step = 1 if decodes <= 2 else 4 if decodes <= 4 else 8 if decodes <= 64 else 16
-    return min(round_up(decodes, step), most)
+class GraphShapes:
+    """Steps are padded to a few shapes, so that few graphs serve them all."""
+
+    def __init__(self, size: Dimensions, limits: SchedulerConfig, width: int) -> None:
+        self._size, self._limits = size, limits
+        bound = min(2048, max(128, _LAUNCH_BOUND_WORK * width // size.hidden**2))
+        self.most_tokens = min(_padded_tokens(bound), limits.max_num_batched_tokens)
+
+    def holding(self, plan: StepPlan, tiles: int) -> Shape | None:
+        tokens, most_seqs = len(plan.token_ids), self._limits.max_num_seqs
+        if len(plan.prompts):  # their memory rows are made on the host's orders
+            return None
+        if not tiles:
+            size = min(_padded_decodes(tokens), most_seqs)
+            return Shape(size, size, 0)
+        size = min(_padded_tokens(tokens), self.most_tokens)
+        room = most_tiles(size, min(_MOST_PROMPTS, most_seqs), self._size.queries_per_head)
+        return Shape(size, min(size, most_seqs), room) if tokens <= size and tiles <= room else None
+
+
+def _padded_decodes(count: int) -> int:
+    return round_up(count, 1 if count <= 2 else 4 if count <= 4 else 8 if count <= 64 else 16)
+
+
+def _padded_tokens(count: int) -> int:
+    """Four sizes for each doubling."""
+    return round_up(count, max(16, 1 << (count - 1).bit_length() >> 3))
 
 
 def _capture(forward: Callable[[], Tensor], pool: "torch.cuda._POOL_HANDLE | None") -> "_Graph":
@@ -46,16 +80,16 @@ class Graphs:
     """Those of one epoch. A result is good until the next replay."""
 
     def __init__(self) -> None:
-        self._by_size: dict[int, _Graph] = {}
+        self._by_shape: dict[Shape, _Graph] = {}
 
-    def run(self, size: int, forward: Callable[[], Tensor]) -> Tensor:
-        if size not in self._by_size:
-            self._by_size[size] = _capture(forward, _first_graph()[0].pool())
-        graph, output = self._by_size[size]
+    def run(self, shape: Shape, forward: Callable[[], Tensor]) -> Tensor:
+        if shape not in self._by_shape:
+            self._by_shape[shape] = _capture(forward, _first_graph()[0].pool())
+        graph, output = self._by_shape[shape]
         graph.replay()
         return output
 
     def close(self) -> None:
-        while self._by_size:
+        while self._by_shape:
             with changing:
-                self._by_size.popitem()
+                self._by_shape.popitem()

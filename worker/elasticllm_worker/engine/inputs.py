@@ -13,6 +13,7 @@ from elasticllm.core.scheduler import SchedulerConfig
 from elasticllm.core.step import Ints, StepPlan
 from elasticllm_worker.device import Device
 from elasticllm_worker.kernels import BLOCK_SIZE, Batch
+from elasticllm_worker.kernels.tiles import TILE_FIELDS, most_tiles
 from elasticllm_worker.memory.footprint import round_up
 
 ALIGNMENT = 4  # in ints: Triton compiles apart for pointers that are not multiples of 16 bytes
@@ -23,7 +24,7 @@ class Shape(NamedTuple):
 
     tokens: int
     seqs: int
-    rows: int
+    tiles: int
 
     def sizes(self) -> dict[str, int]:
         return {
@@ -31,7 +32,9 @@ class Shape(NamedTuple):
             "query_starts": self.seqs + 1,
             "seq_lens": self.seqs,
             "table_starts": self.seqs,
-            "logit_rows": self.rows,
+            "logit_rows": self.tokens,
+            "counts": 2,
+            "tiles": self.tiles * TILE_FIELDS,
             "block_table": 0,  # takes the rest
         }
 
@@ -47,28 +50,30 @@ class StepInputs:
     A token is given by its index in that buffer, so one gather also resolves the placeholders.
     """
 
-    def __init__(self, device: Device, limits: SchedulerConfig) -> None:
+    def __init__(self, device: Device, limits: SchedulerConfig, queries_per_head: int) -> None:
         self._device, self._max_model_len = device, limits.max_model_len
         rows = limits.max_num_seqs + MAX_SCORED_ROWS
         self._start = round_up(rows, ALIGNMENT)
-        largest = Shape(limits.max_num_batched_tokens, limits.max_num_seqs, rows)
-        table = limits.max_num_seqs * blocks_for(limits.max_model_len, BLOCK_SIZE)
+        tokens, seqs = limits.max_num_batched_tokens, limits.max_num_seqs
+        largest = Shape(tokens, seqs, most_tiles(tokens, seqs, queries_per_head))
+        table = seqs * blocks_for(limits.max_model_len, BLOCK_SIZE)
         size = largest.offsets(self._start)["block_table"] + table
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device.torch)
         self.sampled = self._buffer[:rows]
 
-    def load(self, plan: StepPlan, shape: Shape) -> None:
-        count, start = len(plan.token_ids), self._start
-        ids = _padded(plan.token_ids, shape.tokens, 0)
+    def load(self, plan: StepPlan, tiles: Ints, shape: Shape) -> None:
+        start, ids = self._start, _padded(plan.token_ids, shape.tokens, 0)
         arrays = {
             "known_ids": ids,
             "id_indices": np.where(ids < 0, -1 - ids, np.arange(start, start + shape.tokens)),
             "positions": plan.positions,
             "slots": _padded(plan.slots(BLOCK_SIZE), shape.tokens, -1),
-            "query_starts": np.concatenate((plan.query_starts, np.arange(count, shape.tokens) + 1)),
+            "query_starts": plan.query_starts,
             "seq_lens": plan.seq_lens,
             "table_starts": plan.table_starts,
             "logit_rows": plan.logit_rows,
+            "counts": np.array((plan.num_decodes, len(tiles))),
+            "tiles": tiles.ravel(),
             "block_table": plan.block_table,
         }
         offsets = shape.offsets(0)
@@ -77,15 +82,22 @@ class StepInputs:
             packed[offsets[name] : offsets[name] + len(array)] = array
         self._device.upload(packed, into=self._buffer[start : start + len(packed)])
 
-    def array(self, name: str, shape: Shape) -> Tensor:
-        return self._buffer[shape.offsets(self._start)[name] :][: shape.sizes()[name] or None]
+    def logit_rows(self, shape: Shape, rows: int) -> Tensor:
+        return self._buffer[shape.offsets(self._start)["logit_rows"] :][:rows]
 
     def batch(self, shape: Shape, plan: StepPlan | None) -> Batch:
-        """Without a plan, the batch of a graph: it stands for any decodes of this shape."""
-        names = ("positions", "slots", "query_starts", "seq_lens", "table_starts", "block_table")
+        """Without a plan, the batch of a graph: it stands for any step that fits this shape."""
+        offsets, sizes = shape.offsets(self._start), shape.sizes()
+
+        def array(name: str) -> Tensor:
+            return self._buffer[offsets[name] : offsets[name] + sizes[name]]
+
+        names = ("positions", "slots", "query_starts", "seq_lens", "table_starts", "counts")
         return Batch(
-            token_ids=torch.index_select(self._buffer, 0, self.array("id_indices", shape)),
-            **{name: self.array(name, shape) for name in names},
+            token_ids=torch.index_select(self._buffer, 0, array("id_indices")),
+            **{name: array(name) for name in names},
+            block_table=self._buffer[offsets["block_table"] :],
+            tiles=array("tiles").view(shape.tiles, TILE_FIELDS),
             num_decodes=plan.num_decodes if plan else shape.seqs,
             max_seq_len=int(plan.seq_lens.max()) if plan else self._max_model_len,
             plan=plan,

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from elasticllm.core.step import StepPlan
 from elasticllm_worker.collectives import Communicator
-from elasticllm_worker.engine.graphs import Graphs, graph_size
+from elasticllm_worker.engine.graphs import Graphs, GraphShapes
 from elasticllm_worker.engine.inputs import Shape, StepInputs
+from elasticllm_worker.kernels.tiles import list_tiles
 from elasticllm_worker.loading.model import LoadedModel
 from elasticllm_worker.models.layers import Layers
 from elasticllm_worker.models.sharding import Axis
@@ -41,7 +42,9 @@ class Runner:
             rotary=model.rotary,
             first_token=self._vocabularies[rank].start,
         )
-        self._inputs = StepInputs(model.device, model.limits)
+        size = model.family.dimensions
+        self._inputs = StepInputs(model.device, model.limits, size.queries_per_head)
+        self.graph_shapes = GraphShapes(size, model.limits, len(runs))
         use_graphs = model.info.device == "cuda" and not model.options.enforce_eager
         self._graphs = Graphs() if use_graphs else None
         self._steps, self.stepped_at = 0, -inf
@@ -63,17 +66,18 @@ class Runner:
         # A step that samples nothing still has a row, and so ends in collectives. When the leader
         # has a step's result, then, every member has written its KV.
         tokens, rows = len(plan.token_ids), max(1, len(plan.logit_rows))
-        if self._graphs and plan.num_decodes == tokens == rows and not len(plan.prompts):
-            size = graph_size(tokens, self._model.limits.max_num_seqs)
-            shape = Shape(size, size, size)
-            inputs.load(plan, shape)
+        tiles = list_tiles(plan, family.dimensions.queries_per_head)
+        if self._graphs and (padded := self.graph_shapes.holding(plan, len(tiles))):
+            inputs.load(plan, tiles, padded)
             hidden = self._graphs.run(
-                size, lambda: family.forward(layers, inputs.batch(shape, None), None)
-            )[:rows]
+                padded, lambda: family.forward(layers, inputs.batch(padded, None), None)
+            )
+            keep = inputs.logit_rows(padded, rows) if rows < tokens else None
+            hidden = hidden[:rows] if keep is None else hidden.index_select(0, keep)
         else:
-            shape = Shape(tokens, len(plan.seq_lens), rows)
-            inputs.load(plan, shape)
-            keep = inputs.array("logit_rows", shape) if rows < tokens else None
+            shape = Shape(tokens, len(plan.seq_lens), len(tiles))
+            inputs.load(plan, tiles, shape)
+            keep = inputs.logit_rows(shape, rows) if rows < tokens else None
             hidden = family.forward(layers, inputs.batch(shape, plan), keep)
         return self._gather(layers.column(family.head, hidden))
 

@@ -23,12 +23,13 @@ def warm_up(model: LoadedModel) -> None:
     sizes, limits = model.kernels.warm_up_sizes, model.limits
     if not sizes:
         return
-    counts = {min(size, limits.max_num_batched_tokens) for size in sizes}
-    batches = [*(_lengths(count, limits) for count in sorted(counts)), (1,)]
     model.store.hold([0], 1)
     runner = Runner(model, [range(1)], 0, Communicator(), model.store.bank)
+    # The largest graph comes before the others, which then fit in its memory.
+    counts = {runner.graph_shapes.most_tokens}
+    counts |= {min(size, limits.max_num_batched_tokens) for size in sizes}
     try:
-        for lengths in batches:
+        for lengths in [*(_lengths(count, limits) for count in sorted(counts)[::-1]), (1,)]:
             logits = runner.forward(_plan(lengths))
         logits = logits.new_zeros(1, model.info.vocab_size)
         for params in _SETTINGS:

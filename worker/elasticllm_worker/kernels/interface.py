@@ -19,9 +19,9 @@ BLOCK_SIZE = 16
 class Batch:
     """One step's input, as int32 tensors on the device.
 
-    The first `num_decodes` sequences have one token each. A CUDA graph is captured with decodes
-    only, and replayed with other values in the same tensors. Its batch ends in padding: sequences
-    of length 0, whose token has id 0, position 0 and slot -1, and whose output must be finite.
+    The decodes, sequences with one token, come first. A CUDA graph is replayed with other values in
+    the same tensors, so there the lengths and `num_decodes` are upper bounds, and `counts` tells
+    how much is in use. Padding tokens have id 0, position 0 and slot -1, and any output.
     """
 
     token_ids: Tensor  # [T]
@@ -31,6 +31,8 @@ class Batch:
     seq_lens: Tensor  # [S] this step's tokens included
     table_starts: Tensor  # [S] sequence i's blocks are block_table[table_starts[i]:]
     block_table: Tensor  # flat
+    tiles: Tensor  # from list_tiles
+    counts: Tensor  # [2] of decodes and of tiles
     num_decodes: int
     max_seq_len: int  # an upper bound: in a graph, the model's context
     plan: StepPlan | None  # the same values on the host; None in a graph

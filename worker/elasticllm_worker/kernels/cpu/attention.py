@@ -30,12 +30,17 @@ class _Call:
 class _Step:
     """What the layers of one step have in common."""
 
-    def __init__(self, batch: Batch, cache: Tensor, window: int | None) -> None:
+    def __init__(
+        self, batch: Batch, cache: Tensor, rotary: Tensor | None, window: int | None
+    ) -> None:
         self._batch = batch
         self._cache = cache
         self._window = window or batch.max_seq_len
-        self.live = (batch.slots >= 0).nonzero()[:, 0]
-        slots = batch.slots[self.live].long()
+        self.turn = None
+        if rotary is not None:
+            cos, sin = rotary[batch.positions][:, None, None].unbind(3)
+            self.turn = torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
+        slots = batch.slots.long()
         self.blocks, self.offsets = slots // BLOCK_SIZE, slots % BLOCK_SIZE
         starts = batch.query_starts.long()
         self.calls = [self._call(group, starts[group, None]) for group in self._decode_groups()]
@@ -51,8 +56,6 @@ class _Step:
         group: list[int] = []
         padding = 0
         for sequence in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-            if not lengths[sequence]:
-                break
             if group:
                 longest = lengths[group[0]]
                 padding += (longest - lengths[sequence]) * per_token
@@ -94,18 +97,17 @@ class PagedAttention:
         scale: float,
         window: int | None = None,
     ) -> Tensor:
-        step = self._step(batch, cache, window)
+        step = self._step(batch, cache, rotary, window)
         count, heads, width, dim = qkv.shape
-        if rotary is not None:
-            cos, sin = rotary[batch.positions][:, None, None].unbind(3)
-            low, high = qkv[:, :, :-1].chunk(2, -1)
-            qkv[:, :, :-1] = torch.cat((low * cos - high * sin, high * cos + low * sin), -1)
-        cache[:, step.blocks, :, step.offsets] = qkv[step.live, :, -2:]
+        if step.turn:
+            (cos, sin), qk = step.turn, qkv[:, :, :-1]
+            torch.addcmul(qk * cos, qk.roll(dim // 2, -1), sin, out=qk)
+        cache[:, step.blocks, :, step.offsets] = qkv[:, :, -2:]
 
         # Row i is the D elements from offset i on, so that one index_select gathers anything.
         span = sum((n - 1) * s for n, s in zip(cache.shape[:-1], cache.stride(), strict=False))
         rows = cache.as_strided((span + 1, dim), (1, 1))
-        out = qkv.new_zeros(count, heads, width - 2, dim)
+        out = qkv.new_empty(count, heads, width - 2, dim)
         for call in step.calls:
             gathered = step.gathered[: call.sources.numel()]
             torch.index_select(rows, 0, call.sources.view(-1), out=gathered)
@@ -121,10 +123,12 @@ class PagedAttention:
                 out[call.tokens] = result.transpose(1, 2).unflatten(2, (heads, -1))
         return out.flatten(1)
 
-    def _step(self, batch: Batch, cache: Tensor, window: int | None) -> _Step:
+    def _step(
+        self, batch: Batch, cache: Tensor, rotary: Tensor | None, window: int | None
+    ) -> _Step:
         if batch is not self._batch:
             self._batch, self._steps = batch, {}
-        key = (cache.shape, cache.stride(), window)
+        key = (cache.shape, cache.stride(), id(rotary), window)
         if key not in self._steps:
-            self._steps[key] = _Step(batch, cache, window)
+            self._steps[key] = _Step(batch, cache, rotary, window)
         return self._steps[key]

@@ -11,7 +11,7 @@ from elasticllm_worker.kernels.cuda import decode, rowwise, sampling
 from elasticllm_worker.kernels.cuda.gated import gated_product
 from elasticllm_worker.kernels.cuda.gpu import Gpu
 from elasticllm_worker.kernels.cuda.matmul import TOKEN_TILES, few_token_product
-from elasticllm_worker.kernels.cuda.prefill import Prefill
+from elasticllm_worker.kernels.cuda.prefill import prefill
 from elasticllm_worker.kernels.interface import Batch, SamplingRows
 
 _MANY_TOKENS = 1024  # by then, even a narrow slice of the MLP has enough tiles to fill the GPU
@@ -28,7 +28,6 @@ class CudaKernels:
         self._gpu = gpu
         self._counters = gpu.new_counters()
         self._zeros = torch.zeros(_MOST_CHANNELS, device=gpu.device)
-        self._prefill = Prefill(gpu)
 
     def embed(self, token_ids: Tensor, table: Tensor, first_id: int) -> Tensor:
         return rowwise.embed(token_ids, table, first_id)
@@ -85,8 +84,8 @@ class CudaKernels:
         count, heads, width, dim = qkv.shape
         out = qkv.new_empty(count, heads * (width - 2) * dim)
         decode.decode(self._gpu, self._counters, qkv, cache, batch, out, rotary, scale, window)
-        if count > batch.num_decodes:
-            self._prefill(qkv, cache, batch, out, rotary, scale, window)
+        if len(batch.tiles):
+            prefill(self._gpu, qkv, cache, batch, out, rotary, scale, window)
         return out
 
     def greedy(self, logits: Tensor) -> Tensor:

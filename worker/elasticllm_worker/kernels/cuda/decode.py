@@ -60,7 +60,7 @@ def decode(
         parts = qkv.new_empty((programs + count) * heads * 2 * group * dim, dtype=torch.float32)
         _decode[(heads, programs)](
             *(qkv, cache, out, rotary, parts, counters),
-            *(batch.seq_lens, batch.slots, batch.table_starts, batch.block_table),
+            *(batch.counts, batch.seq_lens, batch.slots, batch.table_starts, batch.block_table),
             *(first, count, cache.stride(0), cache.stride(1), scale * LOG2_E),
             *(group, power_of_two(group), dim, wide, keys, _SEQUENCES, window),
             num_stages=2,
@@ -77,10 +77,12 @@ def _visible(length, WINDOW: tl.constexpr):
 
 
 @triton.jit(
-    do_not_specialize=["seq_lens", "slots", "table_starts", "block_table", "first", "count"]
-)
+    do_not_specialize=[
+        "in_use", "seq_lens", "slots", "table_starts", "block_table", "first", "count",
+    ]
+)  # fmt: skip
 def _decode(
-    qkv, cache, out, rotary, parts, counters, seq_lens, slots, table_starts, block_table,
+    qkv, cache, out, rotary, parts, counters, in_use, seq_lens, slots, table_starts, block_table,
     first, count, head_stride: tl.int64, block_stride: tl.int64, scale,
     G: tl.constexpr, ROWS: tl.constexpr, D: tl.constexpr, WIDE: tl.constexpr, KEYS: tl.constexpr,
     SEQUENCES: tl.constexpr, WINDOW: tl.constexpr, OVERLAP: tl.constexpr,
@@ -88,7 +90,7 @@ def _decode(
     head, heads, program = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
     index = tl.arange(0, SEQUENCES)
     _, counts = _visible(tl.load(seq_lens + first + index, index < count, 0), WINDOW)
-    tiles = tl.where(index < count, counts // KEYS + 1, 0)
+    tiles = tl.where(first + index < tl.load(in_use), counts // KEYS + 1, 0)
     all_tiles = tl.sum(tiles)
     least = tl.minimum(1 + all_tiles // 24, 3)  # shorter stretches take longer to join than to read
     share = tl.maximum(tl.cdiv(all_tiles, tl.num_programs(1)), least)

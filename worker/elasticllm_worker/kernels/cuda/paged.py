@@ -10,12 +10,13 @@ import math
 import triton
 import triton.language as tl
 
+from elasticllm_worker.kernels import tiles
 from elasticllm_worker.kernels.interface import BLOCK_SIZE
 
 LOG2_E = math.log2(math.e)
 BLOCK = tl.constexpr(BLOCK_SIZE)
 NO_SCORE = tl.constexpr(-1e30)  # finite, since the difference of two infinities is NaN
-TILE_FIELDS = tl.constexpr(5)  # see prefill.list_tiles
+TILE_ROWS, TILE_FIELDS = tl.constexpr(tiles.TILE_ROWS), tl.constexpr(tiles.TILE_FIELDS)
 
 
 @triton.jit

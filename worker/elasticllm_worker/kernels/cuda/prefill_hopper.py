@@ -19,10 +19,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from elasticllm_worker.kernels.cuda.gpu import Gpu
-from elasticllm_worker.kernels.cuda.paged import BLOCK, LOG2_E, NO_SCORE, TILE_FIELDS
+from elasticllm_worker.kernels.cuda.paged import BLOCK, LOG2_E, NO_SCORE, TILE_FIELDS, TILE_ROWS
+from elasticllm_worker.kernels.interface import Batch
 
-ROWS = 128
-_HALF = gl.constexpr(ROWS // 2)
+_HALF = gl.constexpr(TILE_ROWS.value // 2)
 _KEYS = gl.constexpr(128)
 _SLOTS = gl.constexpr(6)
 
@@ -31,25 +31,23 @@ def attend_tiles(
     gpu: Gpu,
     qkv: Tensor,
     cache: Tensor,
+    batch: Batch,
     out: Tensor,
     rotary: Tensor | None,
-    tiles: Tensor,
-    block_table: Tensor,
     scale: float,
 ) -> None:
-    """For 16-bit types and heads of 64 or 128. A job is one of `tiles` for one KV head."""
+    """For 16-bit types and heads of 64 or 128. A job is one tile for one KV head."""
     _, heads, width, dim = qkv.shape
-    jobs = len(tiles) * heads
-    _attend_tiles[(min(jobs, gpu.multiprocessors),)](
-        *(qkv, cache, out, rotary, tiles, block_table, jobs, heads),
+    _attend_tiles[(min(len(batch.tiles) * heads, gpu.multiprocessors),)](
+        *(qkv, cache, out, rotary, batch.counts, batch.tiles, batch.block_table, heads),
         *(cache.stride(0), cache.stride(1), scale * LOG2_E, width - 2, dim),
         maxnreg=168,
     )
 
 
-@gluon.jit(do_not_specialize=["block_table", "jobs", "heads"])
+@gluon.jit(do_not_specialize=["in_use", "tiles", "block_table", "heads"])
 def _attend_tiles(
-    qkv, cache, out, rotary, tiles, block_table, jobs, heads,
+    qkv, cache, out, rotary, in_use, tiles, block_table, heads,
     head_stride: gl.int64, block_stride: gl.int64, scale, G: gl.constexpr, D: gl.constexpr,
 ):  # fmt: skip
     swizzled: gl.constexpr = gl.NVMMASharedLayout(128, element_bitwidth=16, rank=2)
@@ -59,7 +57,7 @@ def _attend_tiles(
     for slot in gl.static_range(_SLOTS):
         mbarrier.init(filled.index(slot), 128)  # each copying thread arrives
         mbarrier.init(drained.index(slot), 2)
-    ring, work = (buffers, filled, drained), (tiles, jobs, heads)
+    ring, work = (buffers, filled, drained), (tiles, gl.load(in_use + 1) * heads, heads)
     gl.warp_specialize(
         [
             (_compute, (ring, work, qkv, out, rotary, scale, G, 0)),

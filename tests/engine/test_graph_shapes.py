@@ -1,0 +1,70 @@
+"""Which steps get a CUDA graph, and that the step's buffer holds what the graph reads."""
+
+import random
+
+import numpy as np
+import pytest
+
+from elasticllm.core.scheduler import SchedulerConfig
+from elasticllm_worker.device import Device
+from elasticllm_worker.engine.graphs import GraphShapes
+from elasticllm_worker.engine.inputs import StepInputs
+from elasticllm_worker.kernels.tiles import list_tiles
+from elasticllm_worker.models.sharding import Dimensions
+from tests.kernels.steps import make_batch
+
+
+def llama(group=4, hidden=4096):
+    sizes = {"layers": 2, "kv_heads": 8, "head_dim": 128, "mlp": 1, "vocab": 1, "context": 4096}
+    return Dimensions(hidden=hidden, queries_per_head=group, **sizes)
+
+
+def limits(tokens, seqs):
+    return SchedulerConfig(
+        block_size=16, max_model_len=4096, max_num_batched_tokens=tokens, max_num_seqs=seqs
+    )
+
+
+def shape_of(sequences, width=1, **sizes):
+    batch = make_batch(sequences, "cpu", 4)
+    return GraphShapes(llama(**sizes), limits(8192, 256), width).holding(
+        batch.plan, len(batch.tiles)
+    )
+
+
+def test_a_graph_is_for_steps_that_the_host_would_hold_up():
+    assert shape_of([(1, 9)] * 5) == (8, 8, 0)
+    assert shape_of([(1, 9), (129, 129)]).tokens == 160
+    assert shape_of([(512, 512)]).tokens == 512
+    assert shape_of([(513, 513)]) is None
+    assert shape_of([(513, 513)], width=2).tokens == 640
+    assert shape_of([(2000, 2000)], hidden=2048).tokens == 2048
+    assert shape_of([(2, 2)] * 40) is None
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_padded_batch_has_all_of_its_step(seed):
+    rng = random.Random(seed)
+    config, group = limits(rng.choice([100, 500]), rng.choice([7, 50])), rng.choice([1, 4, 7])
+    decodes = [(1, rng.randint(1, 4096)) for _ in range(rng.randint(1, config.max_num_seqs - 3))]
+    room = (config.max_num_batched_tokens - len(decodes)) // 3
+    prompts = [(rng.randint(2, room), 4096) for _ in range(rng.randint(0, 3))]
+    exact = make_batch(decodes + prompts, "cpu", group)
+    tiles = list_tiles(exact.plan, group)
+    shape = GraphShapes(llama(group), config, 1).holding(exact.plan, len(tiles))
+    inputs = StepInputs(Device(), config, group)
+    inputs.load(exact.plan, tiles, shape)
+    padded = inputs.batch(shape, None)
+    for name in (
+        "positions",
+        "slots",
+        "seq_lens",
+        "table_starts",
+        "block_table",
+        "tiles",
+        "counts",
+    ):
+        wanted = getattr(exact, name)
+        np.testing.assert_array_equal(getattr(padded, name)[: len(wanted)], wanted, name)
+    assert (padded.slots[len(exact.slots) :] == -1).all()
+    assert padded.num_decodes >= exact.num_decodes

@@ -14,6 +14,9 @@ A call that fails leaves the worker as it was. The status codes mean:
   RESOURCE_EXHAUSTED   it does not fit in the memory budget
   DATA_LOSS            a wrong checksum, or a stream that ended early
   UNAVAILABLE          another worker that the call needs did not answer
+
+Later releases keep all of it working, but for a call, message or field whose comment begins with
+"Internal". Those serve ElasticLLM's own processes, and may change or go with any release.
 """
 
 from collections import abc as _abc
@@ -209,7 +212,9 @@ Global___LoadModelRequest: _TypeAlias = LoadModelRequest  # noqa: Y015
 
 @_typing.final
 class Overlay(_message.Message):
-    """A folder on the worker's machine, with some of the checkpoint's tensors or all, which replace them."""
+    """A folder on the worker's machine, with some of the checkpoint's tensors or all, which replace them.
+    Pass it on whole, as CheckWeights gave it.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -219,9 +224,9 @@ class Overlay(_message.Message):
     KEYS_FIELD_NUMBER: _builtins.int
     folder: _builtins.str
     stamp: _builtins.str
-    """Of the folder's files. They are not read once it has changed."""
+    """Internal. Of the folder's files. They are not read once it has changed."""
     base: _builtins.str
-    """Names the revision of the checkpoint that it was laid over."""
+    """Internal. Names the revision of the checkpoint that it was laid over."""
     @_builtins.property
     def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The tensors to take from it. Of several overlays with a key, the last counts."""
@@ -378,7 +383,9 @@ class TensorChunk(_message.Message):
     CHECKSUM_FIELD_NUMBER: _builtins.int
     MODEL_ID_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """"shards.ID.NAME" for a shard's slice; "common.NAME" for the small tensors that all workers hold."""
+    """"shards.ID.NAME" for a shard's slice; "common.NAME" for the small tensors that all workers hold.
+    Each NAME and its tensor's layout are opaque: append only what the same release exported.
+    """
     dtype: _builtins.str
     """float32, float16 or bfloat16."""
     offset: _builtins.int
@@ -425,7 +432,7 @@ class Expect(_message.Message):
     epoch: _builtins.int
     """The worker's epoch: its layout's, or 0 in no group."""
     reshape_id: _builtins.str
-    """Set only by the leader of a reshape, whose lease the worker holds."""
+    """Internal. Set only by the leader of a reshape, whose lease the worker holds."""
     def __init__(
         self,
         *,
@@ -465,8 +472,9 @@ class ExportShardsRequest(_message.Message):
     """To spread a transfer over several streams, ask for part 0 to parts - 1 on one each."""
     parts: _builtins.int
     kv_slots: _builtins.bytes
-    """If set, export these slots of the shards' KV cache and no weights. A slot is one token's place:
-    block * block_size + offset. Packed little-endian int32. Blocks in swap space are negative.
+    """Internal. If set, export these slots of the shards' KV cache and no weights. A slot is one
+    token's place: block * block_size + offset. Packed little-endian int32. Blocks in swap space are
+    negative.
     """
     @_builtins.property
     def shards(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -789,6 +797,8 @@ Global___ReshapeReport: _TypeAlias = ReshapeReport  # noqa: Y015
 
 @_typing.final
 class SetMaxWidthRequest(_message.Message):
+    """Internal."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     MAX_WIDTH_FIELD_NUMBER: _builtins.int
@@ -1388,12 +1398,13 @@ class GroupStats(_message.Message):
     running: _builtins.int
     waiting: _builtins.int
     short_of_cache: _builtins.bool
-    """Whether a request waits for cache room, or will not fit at its full length."""
+    """Internal. Whether a request waits for cache room, or will not fit at its full length."""
     kv_blocks_wanted: _builtins.int
-    """Blocks that all live requests need together, at their lengths of now."""
+    """Internal. Blocks that all live requests need together, at their lengths of now."""
     kv_blocks_longest: _builtins.int
-    """Blocks that the longest live request needs at its full length."""
+    """Internal. Blocks that the longest live request needs at its full length."""
     max_width: _builtins.int
+    """Internal."""
     preemptions: _builtins.int
     """Counters that last as long as the group."""
     steps: _builtins.int
@@ -1402,8 +1413,9 @@ class GroupStats(_message.Message):
     swapped: _builtins.int
     """Of the waiting requests, those whose KV is in swap space."""
     all_reduce_token_s: _builtins.float
-    """What each further token adds to all_reduce_s, and how many all-reduces a step makes."""
+    """Internal. What each further token adds to all_reduce_s."""
     all_reduces: _builtins.int
+    """Internal. How many all-reduces a step makes."""
     @_builtins.property
     def missing_shards(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Shards that an outside caller deleted. The group refuses to generate while there are any."""
@@ -1413,7 +1425,9 @@ class GroupStats(_message.Message):
         """The latest ones, oldest first."""
 
     @_builtins.property
-    def totals(self) -> Global___Totals: ...
+    def totals(self) -> Global___Totals:
+        """Internal."""
+
     def __init__(
         self,
         *,
@@ -1445,7 +1459,7 @@ Global___GroupStats: _TypeAlias = GroupStats  # noqa: Y015
 
 @_typing.final
 class Totals(_message.Message):
-    """What one leader has been asked for and has done. Compare two readings only within an epoch."""
+    """Internal. What one leader has been asked for and has done. Compare readings only within an epoch."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -14,6 +14,9 @@ A call that fails leaves the worker as it was. The status codes mean:
   RESOURCE_EXHAUSTED   it does not fit in the memory budget
   DATA_LOSS            a wrong checksum, or a stream that ended early
   UNAVAILABLE          another worker that the call needs did not answer
+
+Later releases keep all of it working, but for a call, message or field whose comment begins with
+"Internal". Those serve ElasticLLM's own processes, and may change or go with any release.
 """
 
 from collections import abc as _abc
@@ -79,8 +82,8 @@ class WorkerStub:
     requests and their KV. It merges, splits, or lets one group absorb another.
     """
     SetMaxWidth: _grpc.UnaryUnaryMultiCallable[_worker_pb2.SetMaxWidthRequest, _worker_pb2.WorkerStats]
-    """Tells a worker how far a group that it leads, now or later, may be widened. A leader refuses
-    requests that will never fit.
+    """Internal. Tells a worker how far a group that it leads, now or later, may be widened. A leader
+    refuses requests that will never fit.
     """
     Generate: _grpc.StreamStreamMultiCallable[_worker_pb2.GenerateRequest, _worker_pb2.GenerateResponse]
     """Called on a leader. One stream carries many requests, and gets one message for each engine step.
@@ -128,8 +131,8 @@ class WorkerAsyncStub(WorkerStub):
     requests and their KV. It merges, splits, or lets one group absorb another.
     """
     SetMaxWidth: _aio.UnaryUnaryMultiCallable[_worker_pb2.SetMaxWidthRequest, _worker_pb2.WorkerStats]  # type: ignore[assignment]
-    """Tells a worker how far a group that it leads, now or later, may be widened. A leader refuses
-    requests that will never fit.
+    """Internal. Tells a worker how far a group that it leads, now or later, may be widened. A leader
+    refuses requests that will never fit.
     """
     Generate: _aio.StreamStreamMultiCallable[_worker_pb2.GenerateRequest, _worker_pb2.GenerateResponse]  # type: ignore[assignment]
     """Called on a leader. One stream carries many requests, and gets one message for each engine step.
@@ -240,8 +243,8 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.SetMaxWidthRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.WorkerStats, _abc.Awaitable[_worker_pb2.WorkerStats]]:
-        """Tells a worker how far a group that it leads, now or later, may be widened. A leader refuses
-        requests that will never fit.
+        """Internal. Tells a worker how far a group that it leads, now or later, may be widened. A leader
+        refuses requests that will never fit.
         """
 
     @_abc_1.abstractmethod

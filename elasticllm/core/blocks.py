@@ -3,6 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+BLOCK_SIZE = 16  # tokens
+PIECES_PER_HEAD = 256  # of a full budget: more waste less of it, and fewer are quicker to map
+
 
 def blocks_for(tokens: int, block_size: int) -> int:
     return -(-tokens // block_size)

@@ -1,25 +1,67 @@
-"""Which group each request goes to in a merge or a split, and where its KV goes in that group.
+"""How KV is carried over in a reshape: whether it fits, in how many rounds, and where to.
 
-A target's block mirrors a source's block whatever that holds, so a block that changes hands
-between two looks needs no care beyond copying the slots that were written.
+In a merge or a split, a target's block mirrors a source's block whatever that holds, so a block
+that changes hands between two looks needs no care beyond copying the slots that were written.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from elasticllm.core.blocks import blocks_for
+from elasticllm.core.blocks import BLOCK_SIZE, blocks_for
+from elasticllm.core.errors import DoesNotFitError
 from elasticllm.core.scheduler import SchedulerState
 from elasticllm.core.sequence import SequenceState, split_digests
+from elasticllm.core.stats import GroupStats
 from elasticllm.core.step import Ints, slots_of
 
 MAX_ROUNDS = 12  # of copying KV
 EXCHANGE_S = 2.0  # KV that would take longer to move in the pause is computed again
 _NONE = -1
+
+
+def check_fit(where: str, stats: list[GroupStats], sizes: list[int], may_preempt: bool) -> None:
+    """Refuse to move these groups' requests into caches of these sizes."""
+    longest = max(each.kv_blocks_longest for each in stats)
+    used = sum(each.kv_blocks_used for each in stats)
+    if longest > max(sizes) or (used > sum(sizes) and not may_preempt):
+        raise DoesNotFitError(
+            f"{where} the KV cache holds {' + '.join(str(n * BLOCK_SIZE) for n in sizes)} tokens, "
+            f"but live requests hold {used * BLOCK_SIZE} and the longest needs "
+            f"{longest * BLOCK_SIZE}: try again when they have finished"
+        )
+
+
+def check_room(during: int) -> None:
+    if not during:
+        raise DoesNotFitError(
+            "a worker cannot hold its old and new shards at once: go through a layout in which "
+            "it keeps more of its shards"
+        )
+
+
+class Rounds:
+    """Each round copies what was written during the one before, and the pause copies the rest.
+
+    Without prefill that is a token a request for each step, and the rounds stop when they shrink
+    no further.
+    """
+
+    def __init__(self, step_tokens: int) -> None:
+        self.hold_prefill = self.are_over = False
+        self._step_tokens, self._previous, self._count = step_tokens, inf, 0
+
+    def note(self, slots: int) -> None:
+        """A round has copied so many."""
+        stalled = 2 * slots >= self._previous
+        self._previous, self._count = slots, self._count + 1
+        self.are_over = (self.hold_prefill and stalled) or self._count == MAX_ROUNDS
+        self.hold_prefill |= stalled or slots <= self._step_tokens
 
 
 class Copy(NamedTuple):
@@ -40,6 +82,8 @@ class _Rider:
 
 
 class Carry:
+    """Which group each request goes to, and where its KV goes in that group."""
+
     def __init__(self, block_size: int, capacities: Sequence[int]) -> None:
         """`capacities` has each target's blocks, once the old memory is released."""
         self._size, self._capacities = block_size, capacities

@@ -1,7 +1,7 @@
 """Layouts say which worker holds which shards. Moves say how to get from one to the next."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
 
@@ -47,6 +47,11 @@ class Layout:
 
 def widths_of(layouts: Iterable[Layout]) -> tuple[int, ...]:
     return tuple(sorted((layout.width for layout in layouts), reverse=True))
+
+
+def place_of(member: Member, layouts: Sequence[Layout]) -> int:
+    """Of the layout that has this worker, or else 0."""
+    return next((n for n, each in enumerate(layouts) if each.shards_of(member.worker_id)), 0)
 
 
 def check_apart(name: str, layouts: Sequence[Layout], num_shards: int) -> None:
@@ -137,3 +142,13 @@ def overlaps(sources: Sequence[Member], targets: Sequence[Member]) -> list[Move]
 
 def plan_moves(old: Layout, new: Layout) -> list[Move]:
     return [move for move in overlaps(old.members, new.members) if not move.stays]
+
+
+def regroup_moves(sources: Sequence[Layout], targets: Sequence[Layout]) -> list[Move]:
+    """A worker gets the weights that it lacks from its own group, and a newcomer from the first."""
+    moves = []
+    for member in (member for target in targets for member in target.members):
+        source = sources[place_of(member, sources)]
+        lacking = set(member.shards) - set(source.shards_of(member.worker_id))
+        moves += overlaps(source.members, [replace(member, shards=tuple(lacking))])
+    return moves

@@ -28,7 +28,6 @@ class Controller:
     def __init__(self, spec: Spec, fleet: Fleet, interval_s: float) -> None:
         self.pinned_shape: Shape = ()
         self.decision = Decision()
-        self.log: list[tuple[float, Action]] = []
         self._spec, self._fleet, self._interval_s = spec, fleet, interval_s
         self._history, self._backoff = History(), Backoff()
         self._tasks: list[_Task] = []
@@ -63,7 +62,6 @@ class Controller:
         self._history = self._history.after(seen, self._spec)
         self.decision = decide(self._spec, seen, self._history)
         for action in self.decision.actions:
-            self.log.append((now, action))
             self._tasks.append(_Task(action, self._fleet.perform(action), now))
         if self.is_at_rest:
             self._backoff.forgive(now)

@@ -4,7 +4,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
-from elasticllm.core.layout import Layout, Member, plan_layout, widths_of
+from elasticllm.core.layout import Layout, Member, plan_layout, plan_moves, widths_of
 from elasticllm.core.policy.actions import (
     Action,
     Form,
@@ -154,7 +154,8 @@ class Fleet:
         sources = self._leaders_of(action.peers[:1])
         whole = Member(address="", worker_id="", shards=tuple(range(self._setup.num_shards)))
         source = sources[0].layout if sources else replace(action.layout, members=(whole,))
-        weights = moves.Transfer(self._setup).add(source, action.layout, self._setup.shard_bytes)
+        planned = plan_moves(source, action.layout)
+        weights = moves.Transfer(self._setup).add(planned, self._setup.shard_bytes)
         yield from moves.copying(sources, weights.seconds)
         yield self._setup.link.prepare_s
         return moves.Moved(pause_s=0.0, bytes_moved=weights.size)

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from elasticllm.core.carry import EXCHANGE_S, MAX_ROUNDS, Carry
-from elasticllm.core.errors import DoesNotFitError
-from elasticllm.core.layout import Layout
+from elasticllm.core.carry import EXCHANGE_S, Carry, Rounds, check_fit, check_room
+from elasticllm.core.layout import Layout, Move, plan_moves, regroup_moves
 from elasticllm.simulate.batcher import Job
 from elasticllm.simulate.leader import Leader
 from elasticllm.simulate.setup import Setup
@@ -23,17 +22,11 @@ class Transfer:
         self._sent: dict[str, float] = Counter()  # type: ignore[assignment]
         self._rate = setup.link.copy_bytes_per_s
 
-    def add(self, old: Layout, new: Layout, shard_bytes: float) -> "Transfer":
-        for source in old.members:
-            for target in new.members:
-                if source.address != target.address:
-                    size = shard_bytes * len(set(source.shards) & set(target.shards))
-                    self.send(source.address, target.address, size)
+    def add(self, moves: Iterable[Move], shard_bytes: float) -> "Transfer":
+        for move in moves:
+            self._sent[move.source.address] += shard_bytes * len(move.shards)
+            self.received[move.target.address] += shard_bytes * len(move.shards)
         return self
-
-    def send(self, source: str, target: str, size: float) -> None:
-        self._sent[source] += size
-        self.received[target] += size
 
     @property
     def seconds(self) -> float:
@@ -66,24 +59,26 @@ def reshape(
     old, after = leader.layout, setup.blocks(layout.width)
     new = _shards([layout])
     unions = [len({*member.shards, *new.get(member.address, ())}) for member in old.members]
-    _make_room([leader], [min(after, setup.blocks_beside(max(unions)))], [after], may_preempt)
+    during = min(after, setup.blocks_beside(max(unions)))
+    check_room(during)
+    if during < (stats := leader.batcher.stats()).kv_blocks_total:
+        check_fit(f"at width {layout.width}", [stats], [after], may_preempt)
+        leader.resize(during)
     yield setup.link.prepare_s
-    weights = Transfer(setup).add(old, layout, setup.shard_bytes)
+    moves = plan_moves(old, layout)
+    weights = Transfer(setup).add(moves, setup.shard_bytes)
     yield from copying([leader], weights.seconds)
 
-    token = Transfer(setup).add(old, layout, _token_bytes(setup))
+    token = Transfer(setup).add(moves, _token_bytes(setup))
     tokens, moved = leader.batcher.stats().kv_blocks_used * setup.info.block_size, 0
-    for _ in range(MAX_ROUNDS):
-        before = _written(leader)
+    rounds = Rounds(setup.limits.max_num_batched_tokens)
+    while not rounds.are_over:
+        leader.holds_prompts, before = rounds.hold_prefill, _written(leader)
         yield from copying([leader], tokens * token.seconds)
-        copied, tokens, moved = tokens, _written(leader) - before, moved + tokens
-        stalled = 2 * tokens >= copied
-        if stalled and leader.holds_prompts:
-            break
-        leader.holds_prompts |= stalled or tokens <= setup.limits.max_num_batched_tokens
-    yield from copying([leader], tokens * token.seconds)
+        rounds.note(tokens)
+        tokens, moved = _written(leader) - before, moved + tokens
     leader.holds_prompts = False
-    leader.switch(layout, setup.link.pause_s)
+    leader.switch(layout, setup.link.pause_s)  # which includes the copy of the last `tokens`
     return Moved(
         pause_s=setup.link.pause_s, bytes_moved=weights.size + (moved + tokens) * token.size
     )
@@ -100,14 +95,15 @@ def regroup(
     }
     capacities = [setup.blocks(target.width) for target in targets]
     during = [min(rooms[member.address] for member in source.members) for source in sources]
-    _make_room(leaders, during, capacities, may_preempt)
+    check_room(min(*during, *capacities))
+    stats = [leader.batcher.stats() for leader in leaders]
+    check_fit(f"in the shape {[each.width for each in targets]}", stats, capacities, may_preempt)
+    for leader, own, blocks in zip(leaders, stats, during, strict=True):
+        if blocks < own.kv_blocks_total:
+            leader.resize(blocks)
     yield setup.link.prepare_s
 
-    weights = Transfer(setup)
-    for turn, (address, shards) in enumerate(new.items()):
-        for shard in set(shards).difference(old.get(address, ())):
-            holders = [at for at, own in old.items() if shard in own]
-            weights.send(holders[turn % len(holders)], address, setup.shard_bytes)
+    weights = Transfer(setup).add(regroup_moves(sources, targets), setup.shard_bytes)
     yield from copying(leaders, weights.seconds)
 
     carry = Carry(setup.info.block_size, capacities)
@@ -158,27 +154,8 @@ def _follow(
     for leader, jobs in zip(leaders, held, strict=True):
         for place, target in enumerate(targets):
             tokens = sum(job.computed for job in jobs if homes[str(job.index)] == place)
-            transfer.add(leader.layout, target, tokens * _token_bytes(setup))
+            transfer.add(plan_moves(leader.layout, target), tokens * _token_bytes(setup))
     return transfer
-
-
-def _make_room(
-    leaders: Sequence[Leader], during: Sequence[int], after: Sequence[int], may_preempt: bool
-) -> None:
-    """Refuse as a leader would, or shrink the caches so that new weights fit beside them."""
-    if not all(during) or not all(after):
-        raise DoesNotFitError("a worker cannot hold its old and new shards at once")
-    stats = [leader.batcher.stats() for leader in leaders]
-    longest, used = max(s.kv_blocks_longest for s in stats), sum(s.kv_blocks_used for s in stats)
-    shrinks = sum(after) < sum(s.kv_blocks_total for s in stats)
-    if shrinks and (longest > max(after) or (used > sum(after) and not may_preempt)):
-        raise DoesNotFitError(
-            f"the new caches hold {sum(after)} blocks, but live requests hold {used} and the "
-            f"longest needs {longest}"
-        )
-    for leader, own, blocks in zip(leaders, stats, during, strict=True):
-        if blocks < own.kv_blocks_total:
-            leader.resize(blocks)
 
 
 def _shards(layouts: Iterable[Layout]) -> Mapping[str, tuple[int, ...]]:

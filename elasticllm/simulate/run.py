@@ -1,6 +1,6 @@
 """One run: some demand on a fixed shape, or under a controller."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import inf
 from typing import Literal, NamedTuple
@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 from elasticllm.client.directory import HURRIED_POLL_S, POLL_S
 from elasticllm.control.observer import INTERVAL_S
 from elasticllm.core.errors import ElasticLLMError
-from elasticllm.core.policy.actions import Action
 from elasticllm.core.policy.reasons import as_error
 from elasticllm.core.spec import Spec
 from elasticllm.simulate.controller import Controller
@@ -46,7 +45,6 @@ class Run:
     gpu_hours: float
     samples: Sequence[Sample]
     changes: Sequence[Change]
-    decisions: Sequence[tuple[float, Action]]
 
     @property
     def within_targets(self) -> float:
@@ -65,6 +63,8 @@ class Simulation:
     targets: Targets
     decide_every_s: float = INTERVAL_S
     step_by_step: bool = False  # through the real Scheduler, with the same results
+    # It is told a run's kind and shape, and how far its clock has come.
+    on_progress: Callable[[Kind, Shape, float], None] = lambda kind, shape, seconds: None
 
     def run(
         self,
@@ -84,13 +84,18 @@ class Simulation:
         samples, sample_s = [], float(demand.arrivals[-1]) / MOST_SAMPLES
         while ledger.ended < len(demand) and ledger.misses <= most_misses:
             if fleet.now >= poll_at:
-                poll_at = fleet.now + POLL_S + HURRIED_POLL_S
+                poll_at = _next_poll(fleet.now)
                 fleet.traffic.poll(fleet.now)
                 if fleet.now >= sample_at:
                     sample_at = fleet.now + sample_s
                     samples.append(_sample(fleet, start))
-            if controller:
+                    self.on_progress(kind, shape, fleet.now - start)
+            if controller:  # its rounds cannot be skipped: its history counts idle time too
                 controller.act()
+            else:
+                idle_until = min(fleet.traffic.idle_until, sample_at)
+                while (later := _next_poll(poll_at)) < idle_until:
+                    poll_at = later
             fleet.advance(min(poll_at, controller.due) if controller else poll_at)
         samples.append(_sample(fleet, start))
         # The clock went on to the next poll, and the bill ends with the last request.
@@ -104,7 +109,6 @@ class Simulation:
             gpu_hours=(fleet.worker_s - max(0, late_s) * fleet.workers) / 3600,
             samples=samples,
             changes=[replace(c, time=c.time - start) for c in fleet.changes],
-            decisions=[(at - start, action) for at, action in controller.log] if controller else [],
         )
 
     def _bring_up(self, fleet: Fleet, shape: Shape, spec: Spec | None) -> Controller | None:
@@ -125,9 +129,12 @@ class Simulation:
                     f"the shape {list(shape)} never formed: {controller.decision}"
                 )
         controller.pinned_shape = ()
-        controller.log.clear()
         fleet.changes.clear()
         return controller
+
+
+def _next_poll(after: float) -> float:
+    return after + POLL_S + HURRIED_POLL_S
 
 
 def _sample(fleet: Fleet, start: float) -> Sample:

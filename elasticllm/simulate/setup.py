@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from elasticllm.core.blocks import blocks_for
+from elasticllm.core.blocks import BLOCK_SIZE, PIECES_PER_HEAD, blocks_for
 from elasticllm.core.errors import DoesNotFitError, InvalidArgumentError
 from elasticllm.core.layout import split_evenly
 from elasticllm.core.options import (
@@ -19,9 +19,7 @@ from elasticllm.simulate.architecture import Architecture
 from elasticllm.simulate.costs import StepCosts
 from elasticllm.simulate.hardware import Gpu, Link
 
-# A worker's own constants, which cannot be imported without PyTorch. Tests compare the results.
-BLOCK_SIZE = 16
-PIECES_PER_HEAD = 256
+# A worker asks its device, which takes PyTorch. Tests compare the results.
 PAGE_BYTES = {"cpu": 4096, "cuda": 2 << 20}
 
 

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from math import inf
 
 from elasticllm.client.groups import Group, choose_group
 from elasticllm.gateway.options import GatewayOptions
@@ -26,6 +27,11 @@ class Traffic:
         self._coming: list[Job] = []
         self._times: list[float] = []
         self._made = self._sent = self._sent_prompt_tokens = 0
+
+    @property
+    def idle_until(self) -> float:
+        """The next arrival, if no request is open."""
+        return self._times[0] if self._times and self._sent == self._ledger.ended else -inf
 
     def begin(self, demand: Demand, now: float) -> None:
         self._demand, self._start = demand, now

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from elasticllm.core.carry import Carry
+from elasticllm.core.carry import Carry, Rounds
 from elasticllm.core.scheduler import Scheduler
 from tests.support.toy_device import BLOCK, ToyDevice, add, expected, make
 
@@ -116,3 +116,20 @@ def test_a_long_request_goes_to_the_group_that_can_hold_it():
     regroup = Regroup([running({"a": [1] * 8, "b": [2] * 8, "long": [3] * 47}, 30)], [12, 13])
     regroup.look([12, 13])
     assert regroup.carry.homes["long"] == 1
+
+
+@pytest.mark.parametrize(
+    ("copied", "held"),
+    [
+        ([0, 0], [False, True]),
+        ([9000, 2000, 90, 10, 8], [False, False, False, True, True]),
+        ([9000, 8000, 30, 30], [False, False, True, True]),
+        ([3**n for n in range(20, 8, -1)], [False] * 12),
+    ],
+)
+def test_rounds_end_once_they_shrink_no_further_without_prefill(copied, held):
+    rounds = Rounds(step_tokens=100)
+    for slots, hold in zip(copied, held, strict=True):
+        assert (rounds.are_over, rounds.hold_prefill) == (False, hold)
+        rounds.note(slots)
+    assert rounds.are_over

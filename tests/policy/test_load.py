@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 
-from elasticllm.core.policy.actions import Start
 from elasticllm.core.spec import Autoscaling, Spec
 from elasticllm.simulate.hardware import Link, read_profile
 from tests.simulate.support import simulation
@@ -86,7 +85,7 @@ def test_a_steady_load_finds_one_shape_and_keeps_it(seed):
 def test_the_longer_a_worker_takes_the_earlier_it_is_asked_for():
     rows = [row for at in range(0, 400, 10) for row in arrivals(5 + at / 2.5, at, at + 10, SHORT)]
     quick, slow = (run(rows, start_s=seconds, link=SLOW, **TARGETS) for seconds in (3, 150))
-    asked = [next(at for at, a in r.decisions if isinstance(a, Start)) for r in (quick, slow)]
+    asked = [next(s.time for s in r.samples if s.workers > 1) for r in (quick, slow)]
     assert asked[1] < asked[0] - 30
 
 

@@ -7,13 +7,12 @@ from itertools import groupby, pairwise
 from math import prod
 from typing import NamedTuple
 
+from elasticllm.core.blocks import BLOCK_SIZE, PIECES_PER_HEAD
 from elasticllm.core.layout import split_evenly
-from elasticllm_worker.kernels.interface import BLOCK_SIZE
 from elasticllm_worker.models.sharding import Dimensions, Param, Sharding
 
 ALIGNMENT = 256
 BANKS = 2
-PIECES_PER_HEAD = 256  # of a full budget: more waste less of it, and fewer are quicker to map
 
 
 def round_up(size: int, step: int) -> int:

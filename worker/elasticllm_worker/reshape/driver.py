@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import AbstractContextManager, suppress
 from itertools import islice
-from math import inf
 from typing import Any
 
-from elasticllm.core.carry import MAX_ROUNDS
+from elasticllm.core.carry import Rounds
 from elasticllm.core.errors import DoesNotFitError, ElasticLLMError
-from elasticllm.core.layout import Layout, Member, Move, widths_of
+from elasticllm.core.layout import Layout, Member, Move, place_of, widths_of
 from elasticllm.core.stats import ReshapeReport
 from elasticllm.rpc.channel import translated
 from elasticllm.rpc.codec import encode
@@ -24,11 +23,6 @@ from elasticllm_worker.peers import Peers, Request
 logger = logging.getLogger(__name__)
 
 Grants = dict[str, peer_pb.LeaseGrant]  # by worker id
-
-
-def place_of(member: Member, layouts: Sequence[Layout]) -> int:
-    """Of the layout that has this worker, or else 0."""
-    return next((n for n, each in enumerate(layouts) if each.shards_of(member.worker_id)), 0)
 
 
 class Reshape:
@@ -132,19 +126,10 @@ class Reshape:
         self._bytes_moved += carry(*loads) if len(loads) == 1 else sum(self._each(carry, loads))
 
     def _copy_in_rounds(self, copy_round: Callable[[bool], int]) -> None:
-        """A round is told whether to hold prefill back, and returns the slots that it copied.
-
-        Each copies what was written during the one before. Without prefill that is a token a
-        request for each step, and the rounds stop when they shrink no further.
-        """
-        previous, holding = inf, False
-        for _ in range(MAX_ROUNDS):
-            copied = copy_round(holding)
-            stalled = 2 * copied >= previous
-            if holding and stalled:
-                return
-            holding = holding or stalled or copied <= self._model.limits.max_num_batched_tokens
-            previous = copied
+        """A round is told whether to hold prefill back, and returns the slots that it copied."""
+        rounds = Rounds(self._model.limits.max_num_batched_tokens)
+        while not rounds.are_over:
+            rounds.note(copy_round(rounds.hold_prefill))
 
     def _lease_request(self, member: Member) -> peer_pb.LeaseRequest:
         sources, targets = self._sources, self._targets

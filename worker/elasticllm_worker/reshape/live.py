@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 
+from elasticllm.core.carry import check_fit, check_room
 from elasticllm.core.errors import ElasticLLMError
 from elasticllm.core.layout import Layout, plan_moves
 from elasticllm.core.step import pack_slots
@@ -14,7 +15,7 @@ from elasticllm_worker.engine.epoch import Epoch
 from elasticllm_worker.engine.leader import Leader
 from elasticllm_worker.loading.model import LoadedModel
 from elasticllm_worker.reshape.driver import Reshape
-from elasticllm_worker.reshape.source import Source, check_fit, check_room
+from elasticllm_worker.reshape.source import Source
 
 
 class LiveReshape(Reshape):

@@ -7,14 +7,12 @@ old one serves, as far as both fit. The rest moves in the pause, as the old one 
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from itertools import chain
 
 import numpy as np
 
-from elasticllm.core.carry import EXCHANGE_S, Carry, Copy
+from elasticllm.core.carry import EXCHANGE_S, Carry, Copy, check_fit, check_room
 from elasticllm.core.errors import ElasticLLMError
-from elasticllm.core.layout import Layout, Member, Move, overlaps
+from elasticllm.core.layout import Layout, Member, overlaps, place_of, regroup_moves
 from elasticllm.core.stats import GroupStats
 from elasticllm.core.step import pack_slots
 from elasticllm.rpc.codec import decode, encode
@@ -23,8 +21,7 @@ from elasticllm_proto.v1.worker_pb2 import GenerateResponse
 from elasticllm_worker.engine.leader import LeaderState
 from elasticllm_worker.kernels import BLOCK_SIZE
 from elasticllm_worker.loading.model import LoadedModel
-from elasticllm_worker.reshape.driver import Grants, Reshape, place_of
-from elasticllm_worker.reshape.source import check_fit, check_room
+from elasticllm_worker.reshape.driver import Grants, Reshape
 
 FIRST_BATCH_BYTES = 64 << 20  # doubled each round, while the link's speed is not yet known
 HEADROOM = 16  # one part in so many of a source's cache stays free for its requests to grow into
@@ -93,18 +90,10 @@ class Regroup(Reshape):
     # ---- Copy
 
     def _copy(self) -> None:
-        self._append(self._weight_moves())
+        self._append(regroup_moves(self._sources, self._targets))
         self._copy_in_rounds(
             lambda hold: self._copy_round(pb.LookRequest(reshape_id=self._id, hold_prefill=hold))
         )
-
-    def _weight_moves(self) -> list[Move]:
-        moves = []
-        for member in chain.from_iterable(target.members for target in self._targets):
-            source = self._sources[place_of(member, self._sources)]
-            lacking = set(member.shards) - set(source.shards_of(member.worker_id))
-            moves += overlaps(source.members, [replace(member, shards=tuple(lacking))])
-        return moves
 
     def _copy_round(self, look: pb.LookRequest) -> int:
         """Return the slots copied."""

@@ -4,8 +4,7 @@ from contextlib import ExitStack, suppress
 
 import numpy as np
 
-from elasticllm.core.errors import DoesNotFitError, ElasticLLMError, UnavailableError
-from elasticllm.core.stats import GroupStats
+from elasticllm.core.errors import ElasticLLMError, UnavailableError
 from elasticllm.core.step import Ints, slots_of
 from elasticllm_proto.v1 import peer_pb2, worker_pb2
 from elasticllm_worker.engine.epoch import Epoch
@@ -13,26 +12,6 @@ from elasticllm_worker.engine.leader import Leader
 from elasticllm_worker.kernels import BLOCK_SIZE
 
 _NO_SLOTS = np.unique(np.empty(0, np.int32))  # its first call imports modules, which stalls steps
-
-
-def check_fit(where: str, stats: list[GroupStats], sizes: list[int], may_preempt: bool) -> None:
-    """Refuse to move these groups' requests into caches of these sizes."""
-    longest = max(each.kv_blocks_longest for each in stats)
-    used = sum(each.kv_blocks_used for each in stats)
-    if longest > max(sizes) or (used > sum(sizes) and not may_preempt):
-        raise DoesNotFitError(
-            f"{where} the KV cache holds {' + '.join(str(n * BLOCK_SIZE) for n in sizes)} tokens, "
-            f"but live requests hold {used * BLOCK_SIZE} and the longest needs "
-            f"{longest * BLOCK_SIZE}: try again when they have finished"
-        )
-
-
-def check_room(during: int) -> None:
-    if not during:
-        raise DoesNotFitError(
-            "a worker cannot hold its old and new shards at once: go through a layout in which "
-            "it keeps more of its shards"
-        )
 
 
 class Source:

@@ -9,6 +9,7 @@ from typing import Any
 
 from elasticllm.core.checks import check_bool, check_choice, check_int, check_number
 from elasticllm.core.errors import InvalidArgumentError, NotFoundError
+from elasticllm.core.families import CONFIG_DEFAULTS
 
 LLAMAS = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -92,7 +93,8 @@ def parse_architecture(name: str, config: Mapping[str, Any]) -> Architecture:
         return int(value or 0)
 
     family = config.get("model_type")
-    check_choice("model_type", family, (*LLAMAS, "opt", "gpt2"))
+    check_choice("model_type", family, tuple(CONFIG_DEFAULTS))
+    config = {**CONFIG_DEFAULTS[str(family)], **config}
     if config.get("quantization_config") or config.get("compression_config"):
         raise InvalidArgumentError("quantized checkpoints are not supported: give the plain one")
     is_tied = config.get("tie_word_embeddings")
@@ -108,7 +110,7 @@ def parse_architecture(name: str, config: Mapping[str, Any]) -> Architecture:
         "layers": size("n_layer" if is_gpt2 else "num_hidden_layers"),
         "hidden": hidden,
         "heads": heads,
-        "head_dim": size("head_dim", 128 if family == "qwen3" else hidden // heads),
+        "head_dim": size("head_dim", hidden // heads),
         "vocab": size("vocab_size"),
         "is_tied": is_tied,
     }

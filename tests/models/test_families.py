@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from elasticllm.core.families import CONFIG_DEFAULTS
 from elasticllm_worker.models import FAMILIES as MODEL_TYPES
 from elasticllm_worker.models import model_for
 from tests.support.checkpoints import TINY_LLAMA
@@ -83,7 +84,7 @@ def test_yarn_settings(settings):
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_absent_settings_mean_what_they_do_in_transformers(model_type):
     spelled_out = transformers.AutoConfig.for_model(model_type).to_dict()
-    defaults = MODEL_TYPES[model_type].DEFAULTS
+    defaults = CONFIG_DEFAULTS[model_type]
     in_class = type(transformers.AutoConfig.for_model(model_type))
     assert defaults == {name: getattr(in_class, name) for name in defaults}
     bare, full = model_for({"model_type": model_type}), model_for(spelled_out)

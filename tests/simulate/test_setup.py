@@ -9,6 +9,7 @@ import transformers
 
 from benchmarks.shapes import SHAPES
 from elasticllm.core.errors import ElasticLLMError
+from elasticllm.core.families import CONFIG_DEFAULTS
 from elasticllm.core.options import EngineOptions
 from elasticllm.simulate.architecture import parse_architecture, read_architecture
 from elasticllm.simulate.hardware import Gpu, Link, read_profile, shipped
@@ -70,6 +71,12 @@ def test_every_familys_caches_are_a_workers(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", LARGE)
 def test_so_are_those_of_large_models_on_a_gpu(name, gpu, tmp_path, monkeypatch):
     assert_alike(*on_both(tmp_path, LARGE[name], read_profile(Gpu, gpu), monkeypatch))
+
+
+@pytest.mark.parametrize("family", CONFIG_DEFAULTS)
+def test_absent_keys_mean_what_they_do_to_a_worker(family, tmp_path, monkeypatch):
+    gpu = read_profile(Gpu, "h100")
+    assert_alike(*on_both(tmp_path, {"model_type": family}, gpu, monkeypatch))
 
 
 def test_the_h100_has_the_cache_that_was_measured_on_one():

@@ -3,6 +3,7 @@
 from typing import Any
 
 from elasticllm.core.errors import InvalidArgumentError
+from elasticllm.core.families import CONFIG_DEFAULTS
 from elasticllm_worker.models.config import Config
 from elasticllm_worker.models.gpt2 import Gpt2
 from elasticllm_worker.models.layers import Model
@@ -28,7 +29,7 @@ def model_for(values: dict[str, Any]) -> Model:
     """Take the content of config.json."""
     _check_supported(values)
     family = FAMILIES[values["model_type"]]
-    config = Config(family.DEFAULTS | values)
+    config = Config(CONFIG_DEFAULTS[values["model_type"]] | values)
     config.require("is_causal", True)
     return family(config)
 

@@ -1,6 +1,6 @@
 """GPT-2. Its checkpoints keep matrices as [in, out], and Q, K and V in one tensor."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -13,16 +13,6 @@ from elasticllm_worker.models.sharding import Axis, Dimensions, Param, Source, v
 
 class Gpt2(Gpt):
     ARCHITECTURES: ClassVar[tuple[str, str]] = ("GPT2LMHeadModel", "GPT2Model")
-    DEFAULTS: ClassVar[dict[str, Any]] = {
-        "vocab_size": 50257,
-        "n_embd": 768,
-        "n_layer": 12,
-        "n_head": 12,
-        "n_positions": 1024,
-        "activation_function": "gelu_new",
-        "layer_norm_epsilon": 1e-5,
-        "eos_token_id": 50256,
-    }
 
     def __init__(self, config: Config) -> None:
         config.require("add_cross_attention", False)

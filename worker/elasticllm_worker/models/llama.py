@@ -1,6 +1,6 @@
 """The Llama family. Its relatives override what differs: biases, windows, a norm."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -14,16 +14,6 @@ from elasticllm_worker.models.sharding import Axis, Dimensions, Param, Source, v
 
 class Llama:
     ARCHITECTURES: ClassVar[tuple[str, str]] = ("LlamaForCausalLM", "LlamaModel")
-    DEFAULTS: ClassVar[dict[str, Any]] = {
-        "vocab_size": 32000,
-        "hidden_size": 4096,
-        "intermediate_size": 11008,
-        "num_hidden_layers": 32,
-        "num_attention_heads": 32,
-        "max_position_embeddings": 2048,
-        "rms_norm_eps": 1e-6,
-        "eos_token_id": 2,
-    }
     memory_rows = 0
 
     def __init__(self, config: Config) -> None:

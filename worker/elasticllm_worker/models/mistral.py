@@ -6,12 +6,6 @@ from elasticllm_worker.models.windows import sliding_windows
 
 class Mistral(Llama):
     ARCHITECTURES = ("MistralForCausalLM", "MistralModel")
-    DEFAULTS = Llama.DEFAULTS | {
-        "intermediate_size": 14336,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131072,
-        "sliding_window": 4096,
-    }
 
     def _read_windows(self) -> list[int | None]:
         return sliding_windows(self.config, self.dimensions.layers, first=0)

@@ -1,6 +1,6 @@
 """OPT. The 350m model normalizes after each block, and projects its embeddings in and out."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -16,16 +16,6 @@ FIRST_POSITION = 2  # the row of the position table that position 0 has
 
 class Opt(Gpt):
     ARCHITECTURES: ClassVar[tuple[str, str]] = ("OPTForCausalLM", "OPTModel")
-    DEFAULTS: ClassVar[dict[str, Any]] = {
-        "vocab_size": 50272,
-        "hidden_size": 768,
-        "ffn_dim": 3072,
-        "num_hidden_layers": 12,
-        "num_attention_heads": 12,
-        "max_position_embeddings": 2048,
-        "activation_function": "relu",
-        "eos_token_id": 2,
-    }
 
     def __init__(self, config: Config) -> None:
         config.require("enable_bias", True)

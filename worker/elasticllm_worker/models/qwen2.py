@@ -6,15 +6,6 @@ from elasticllm_worker.models.windows import sliding_windows
 
 class Qwen2(Llama):
     ARCHITECTURES = ("Qwen2ForCausalLM", "Qwen2Model")
-    DEFAULTS = Llama.DEFAULTS | {
-        "vocab_size": 151936,
-        "intermediate_size": 22016,
-        "num_key_value_heads": 32,
-        "max_position_embeddings": 32768,
-        "sliding_window": 4096,
-        "max_window_layers": 28,
-        "eos_token_id": None,
-    }
 
     def _read_windows(self) -> list[int | None]:
         if not self.config.flag("use_sliding_window"):

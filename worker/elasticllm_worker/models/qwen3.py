@@ -10,7 +10,6 @@ from elasticllm_worker.models.sharding import Param, Source
 
 class Qwen3(Qwen2):
     ARCHITECTURES = ("Qwen3ForCausalLM", "Qwen3Model")
-    DEFAULTS = Qwen2.DEFAULTS | {"head_dim": 128}
 
     _biased = Llama._biased
 

@@ -10,7 +10,7 @@ from elasticllm.core.spec import Autoscaling, Spec
 from elasticllm.simulate.fleet import Shape
 from elasticllm.simulate.run import Run, Simulation
 
-_CLOSEST = 5  # the shapes that are run to the end, if none meets the targets
+_CLOSEST = 5  # of the largest shapes are run to the end, if none meets the targets
 
 
 def shapes_of(gpus: int, widths: Sequence[int]) -> Iterator[Shape]:
@@ -58,15 +58,33 @@ class Comparison:
         return [s for gpus in range(1, self.max_gpus + 1) for s in shapes_of(gpus, self.widths)]
 
     def best_static(self) -> Run:
-        """Without running the shapes that cost more, and each only until it has missed."""
-        simulation, runs = self.simulation, []
+        runs = list(self._search())
+        return best([run for run in runs if run.meets_targets] or map(self._complete, runs))
+
+    def static_runs(self) -> Iterator[Run]:
+        """The best, and those to show beside it."""
+        return map(self._complete, self._search())
+
+    def _search(self) -> Iterator[Run]:
+        """Without running the shapes that cost more than the best, and each only until it misses.
+
+        Of each size it gives those that meet the targets, and the one that held out longest.
+        """
+        simulation, shapes = self.simulation, self.shapes
         allowed = simulation.targets.misses_allowed(len(simulation.demand))
-        for _, shapes in groupby(self.shapes, sum):
-            runs = [simulation.run(shape, most_misses=allowed) for shape in shapes]
-            if any(run.meets_targets for run in runs):
-                return best(runs)
-        runs.sort(key=lambda run: -run.ledger.ended)  # those that held out longest
-        return best(simulation.run(run.shape) for run in runs[:_CLOSEST])
+        for gpus, alike in groupby(shapes, sum):
+            runs = [simulation.run(shape, most_misses=allowed) for shape in alike]
+            missed = [run for run in runs if not run.meets_targets]
+            found = len(missed) < len(runs)
+            missed.sort(key=lambda run: -run.ledger.ended)
+            kept = _CLOSEST if gpus == sum(shapes[-1]) and not found else 1
+            dropped = {run.shape for run in missed[kept:]}
+            yield from (run for run in runs if run.shape not in dropped)
+            if found:
+                return
+
+    def _complete(self, run: Run) -> Run:
+        return run if run.ledger.ended == len(run.demand) else self.simulation.run(run.shape)
 
     def elastic(self, start: Shape) -> Run:
         return self.simulation.run(start, self.spec(1, self.widths[-1]), kind="elastic")

@@ -1,5 +1,8 @@
 """Runs whose times can be worked out by hand, with a script in the place of the policy."""
 
+from dataclasses import replace
+from math import inf
+
 import numpy as np
 import pytest
 
@@ -8,10 +11,12 @@ from elasticllm.core.layout import Member, plan_layout
 from elasticllm.core.policy.actions import Form, Regroup, Reshape, Start, Stop, Unload
 from elasticllm.simulate.compare import Comparison, best, shapes_of
 from elasticllm.simulate.counting import CountingBatcher
+from elasticllm.simulate.demand import Targets
 from elasticllm.simulate.fleet import Fleet
 from elasticllm.simulate.hardware import Link, read_profile
 from elasticllm.simulate.ledger import Ledger
 from elasticllm.simulate.stepping import SteppingBatcher
+from elasticllm.simulate.traffic import Traffic
 from tests.simulate.support import random_rows, simulation
 
 LAYERS_GB = 8 * 4 * (512 * 64 * 2 * (8 + 4) + 3 * 512 * 2048) / 1e9
@@ -61,6 +66,33 @@ def test_the_short_cut_finds_the_best_of_all_static_shapes():
     found = comparison.best_static()
     assert found.meets_targets and 1 < sum(found.shape) < 5
     assert found.shape == best(map(each.run, comparison.shapes)).shape
+
+
+def test_few_shapes_are_run_to_the_end_when_none_meets_the_targets():
+    reached = {}
+    each = replace(
+        simulation(random_rows(0, 100, 100)),
+        targets=Targets(ttft_s=1e-4),
+        on_progress=lambda kind, shape, seconds: reached.update({shape: seconds}),
+    )
+    comparison = Comparison(simulation=each)
+    found = comparison.best_static()
+    assert (found.shape, found.ledger.ended) == ((1,), 100)  # as close as any, and the cheapest
+    assert (len(reached), sum(seconds > 50 for seconds in reached.values())) == (34, 7 + 5)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_static_run_skips_idle_time_with_the_same_results(device, monkeypatch):
+    bursts = [(at + 9001.3 * n, *rest) for n in range(4) for at, *rest in random_rows(n, 40, 30)]
+    each = simulation(bursts, gpu={"device": device, "client_s": 0.3}, worker_memory="141MiB")
+    polls, poll = [], Traffic.poll
+    monkeypatch.setattr(Traffic, "poll", lambda self, now: (polls.append(now), poll(self, now)))
+    quick, quick_polls = each.run((2, 1)), len(polls)
+    monkeypatch.setattr(Traffic, "idle_until", -inf)
+    slow = each.run((2, 1))
+    assert 3 * quick_polls < len(polls) - quick_polls
+    assert (vars(quick.ledger), quick.samples) == (vars(slow.ledger), slow.samples)
+    assert quick.gpu_hours == pytest.approx(slow.gpu_hours, rel=1e-12)
 
 
 def test_replica_only_autoscaling_adds_groups_and_never_widens():

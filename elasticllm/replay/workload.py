@@ -9,7 +9,7 @@ from elasticllm.replay.trace import Row
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    rows: Sequence[Row]  # at least one, in order of time
+    rows: Sequence[Row]  # at least one, in order of time from 0
     skipped_empty: int = 0
     skipped_too_long: int = 0
     clipped: int = 0
@@ -33,7 +33,8 @@ class Workload:
                 f"every row is longer than the model's context of {context} tokens: lower "
                 "--length-scale, or pass --too-long clip"
             )
-        return replace(self, rows=fitting, skipped_too_long=too_long)
+        rows = [row._replace(arrival_s=row.arrival_s - fitting[0].arrival_s) for row in fitting]
+        return replace(self, rows=rows, skipped_too_long=too_long)
 
 
 def scale_trace(rows: Sequence[Row], *, speed: float = 1, length_scale: float = 1) -> Workload:

@@ -188,8 +188,8 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def SetMaxWidth(self, request, context):
-        """Tells a worker how far a group that it leads, now or later, may be widened. A leader refuses
-        requests that will never fit.
+        """Internal. Tells a worker how far a group that it leads, now or later, may be widened. A leader
+        refuses requests that will never fit.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

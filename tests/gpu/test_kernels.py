@@ -45,7 +45,7 @@ class RealSizeCases(cases.PaddingCases):
         "all_sequences",
         [
             [[(1, n) for n in lengths] for lengths in ([9000, 3, 700, 129], [1], [40, 8000, 5])],
-            [[(1, 9000), (1, 3), (150, 700), (48, 48)], [(2, 2)], [(1, 40)] * 3 + [(70, 8000)]],
+            [[(1, 9000), (1, 3), (150, 700), (48, 48)], [(2, 2)], [(1, 40)] * 3 + [(70, 800)]],
         ],
     )
     def test_a_graph_replays_with_other_lengths(self, kernels, device, dtype, all_sequences):

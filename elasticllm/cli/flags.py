@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import MISSING, Field, fields, is_dataclass
 from typing import Annotated, Any
@@ -26,11 +27,13 @@ def parse_devices(text: str | None) -> list[int] | None:
 
 
 def parse_shape(text: str) -> list[int]:
-    """With or without the brackets in which a shape is printed."""
-    try:
-        return [int(part) for part in text.strip().removeprefix("[").removesuffix("]").split(",")]
-    except ValueError:
-        refuse("--shape", "one width for each group, such as 2,1,1", text)
+    """In any form in which a shape is printed: 4,1,1 or [4, 1, 1] or 4+2×1."""
+    shape = []
+    for part in re.split(r"[,+]", text.strip().removeprefix("[").removesuffix("]")):
+        if not (match := re.fullmatch(r"(?:([1-9]\d{0,3}) *[×x] *)?(\d{1,9})", part.strip())):
+            refuse("--shape", "one width for each group, such as 2,1,1 or 2+2x1", text)
+        shape += [int(match[2])] * int(match[1] or 1)
+    return shape
 
 
 def expand_options(command: Command) -> Command:

@@ -7,6 +7,7 @@ import typer
 from elasticllm.cli.flags import parse_shape
 from elasticllm.cli.remote import DEFAULT_URL, ApiKey, Url, call
 from elasticllm.cli.status import reshape_line
+from elasticllm.replay.endpoint import Endpoint
 
 
 def reshape(
@@ -22,4 +23,4 @@ def reshape(
     if (tp is None) == (shape is None):
         raise typer.BadParameter("give either --tp or --shape")
     body = {"tensor_parallel_size": tp} if shape is None else {"shape": parse_shape(shape)}
-    print(reshape_line(call(url, api_key, "/reshape", body)))
+    print(call(Endpoint(url, api_key), "/reshape", reshape_line, body))

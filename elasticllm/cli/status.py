@@ -11,11 +11,12 @@ from rich.table import Table
 from rich.text import Text
 
 from elasticllm.cli.remote import DEFAULT_URL, ApiKey, Url, call
-from elasticllm.core.errors import UnavailableError
 from elasticllm.core.sizes import format_size
+from elasticllm.replay.endpoint import CallError, Endpoint
 
 _WATCH_S = 0.5
 _RESHAPES_SHOWN = 8
+_AWAY = (502, 503, 504)  # the address is right, and the server may come
 
 
 def status(
@@ -27,19 +28,35 @@ def status(
     """Show a running server's groups, cache usage and reshapes."""
     if watch and as_json:
         raise typer.BadParameter("--watch and --json do not go together")
-    state = call(url, api_key, "/status")
-    if as_json:
-        print(json.dumps(state, indent=2))
-    elif not watch:
-        Console().print(_render(state))
+    server = Endpoint(url, api_key)
+    if watch:
+        _watch(server)
+    elif as_json:
+        print(call(server, "/status", _as_json))
     else:
-        with Live(_render(state)) as live:
-            while True:
-                time.sleep(_WATCH_S)
-                try:
-                    live.update(_render(call(url, api_key, "/status")))
-                except UnavailableError as error:
-                    live.update(Text(str(error)))
+        Console().print(call(server, "/status", _render))
+
+
+def _watch(server: Endpoint) -> None:
+    """Only a first call that points to a wrong address or key ends it."""
+
+    def look(*, is_first: bool) -> RenderableType:
+        try:
+            return call(server, "/status", _render)
+        except CallError as error:
+            if is_first and error.status not in _AWAY:
+                raise
+            return Text(str(error))
+
+    with Live(look(is_first=True)) as live:
+        while True:
+            time.sleep(_WATCH_S)
+            live.update(look(is_first=False))
+
+
+def _as_json(state: dict[str, Any]) -> str:
+    _render(state)  # so that a script gets no other server's JSON
+    return json.dumps(state, indent=2)
 
 
 def reshape_line(reshape: dict[str, Any]) -> str:

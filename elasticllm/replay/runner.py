@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from elasticllm.replay.endpoint import CallError
 from elasticllm.replay.results import Failure, Reshape, Results, Settings
-from elasticllm.replay.server import CallError, Model, Server, State, Timing
+from elasticllm.replay.server import Model, Server, State, Timing
 from elasticllm.replay.trace import Row
 from elasticllm.replay.workload import Workload
 

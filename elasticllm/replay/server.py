@@ -2,25 +2,16 @@
 
 import json
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import httpx
 
-from elasticllm.core.checks import refuse
-from elasticllm.core.errors import UnavailableError
+from elasticllm.replay.endpoint import CallError, Endpoint, refusal
 from elasticllm.replay.results import Reshape
 
 _QUERY_TIMEOUT_S = 10
-
-
-class CallError(UnavailableError):
-    def __init__(self, message: str, *, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,16 +45,19 @@ class Server:
     """Every call has a connection of its own, so none can wait for another on this side."""
 
     def __init__(self, url: str, *, api_key: str | None, timeout_s: float) -> None:
-        self._url = _base_url(url)
-        if api_key and not (api_key.isascii() and api_key.isprintable()):
-            raise CallError("the API key has a line break or a character that is not ASCII")
-        self._headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+        self._endpoint = Endpoint(url, api_key)
         self._timeout_s = timeout_s
         self._tls = httpx.create_ssl_context()  # slow to make, so it is shared
 
     async def model(self) -> Model:
-        with self._explained("/v1/models"):
-            card = (await self._get("/v1/models"))["data"][0]
+        with self._endpoint.explained("/v1/models"):
+            cards = (await self._get("/v1/models"))["data"]
+            # A gateway that was given the model's name lists it before it knows more.
+            if cards == [] or (card := cards[0])["max_model_len"] is None:
+                raise CallError(
+                    "the server has no model loaded yet: try again once its /health answers 200, "
+                    "or see its log for why no worker serves"
+                )
             return Model(
                 name=card["id"],
                 max_model_len=int(card["max_model_len"]),
@@ -71,7 +65,7 @@ class Server:
             )
 
     async def state(self) -> State:
-        with self._explained("/status"):
+        with self._endpoint.explained("/status"):
             status = await self._get("/status")
             widths = [group["tensor_parallel_size"] for group in status["groups"]]
             used, total, running, waiting = (
@@ -98,7 +92,7 @@ class Server:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        with self._explained("/v1/completions"):
+        with self._endpoint.explained("/v1/completions"):
             start = time.monotonic()
             async with (
                 self._client(self._timeout_s) as client,
@@ -131,56 +125,18 @@ class Server:
         # A shared pool, even one with no limit, scans all its connections for each request.
         # A proxy from the environment would add a queue of its own.
         return httpx.AsyncClient(
-            base_url=self._url,
-            headers=self._headers,
+            base_url=self._endpoint.url,
+            headers=self._endpoint.headers,
             timeout=timeout_s,
             verify=self._tls,
             trust_env=False,
         )
 
-    @contextmanager
-    def _explained(self, route: str) -> Iterator[None]:
-        shown = f"{self._url.copy_with(userinfo=b'')}{route}"
-        try:
-            yield
-        except httpx.TimeoutException:
-            raise CallError(f"{shown} was silent for too long") from None
-        except httpx.ConnectError as error:
-            raise CallError(
-                f"cannot reach {shown} ({error}): start `elasticllm serve`, or correct --url"
-            ) from None
-        except httpx.HTTPError as error:
-            raise CallError(f"lost the connection to {shown}: {error!r}") from None
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise CallError(f"{shown} does not answer as ElasticLLM does: {error!r}") from None
-
-
-def _base_url(text: str) -> httpx.URL:
-    """Also take host:port, and the address with /v1 that OpenAI clients are given."""
-    full = text if "://" in text else f"http://{text}"
-    try:
-        url = httpx.URL(full.rstrip("/").removesuffix("/v1"))
-    except httpx.InvalidURL:
-        url = httpx.URL()
-    if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 2**16:
-        refuse("--url", "an address such as http://127.0.0.1:8000", text)
-    return url
-
 
 async def _check_status(response: httpx.Response) -> None:
-    if response.is_success:
-        return
-    await response.aread()
-    try:
-        message = response.json()["error"]["message"]
-    except (LookupError, TypeError, ValueError):
-        message = response.reason_phrase
-    if response.status_code == httpx.codes.UNAUTHORIZED:
-        message = "give the server's key with --api-key or $ELASTICLLM_API_KEY"
-    raise CallError(
-        f"{response.url.path} answered {response.status_code}: {message}",
-        status=response.status_code,
-    )
+    if not response.is_success:
+        await response.aread()
+        raise refusal(response)
 
 
 async def _read_stream(response: httpx.Response) -> tuple[list[float], dict[str, Any]]:

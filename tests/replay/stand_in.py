@@ -53,6 +53,7 @@ class StandIn:
     def __init__(self):
         self.url = None
         self.api_key = None
+        self.models = [{"id": "m", "max_model_len": CONTEXT, "vocab_size": VOCAB_SIZE}]
         self.bodies = []
         self.status = {"groups": [group(1)], "spares": [], "reshapes": []}
         self.statuses_first = []
@@ -67,7 +68,7 @@ class StandIn:
         async def models(request: Request):
             if self.api_key and request.headers.get("authorization") != f"Bearer {self.api_key}":
                 return error(401, "wrong key")
-            return {"data": [{"id": "m", "max_model_len": CONTEXT, "vocab_size": VOCAB_SIZE}]}
+            return {"data": self.models}
 
         @app.get("/status")
         async def status():

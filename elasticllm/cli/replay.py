@@ -5,6 +5,7 @@ import json
 import resource
 import signal
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from enum import StrEnum
@@ -15,9 +16,10 @@ import typer
 
 from elasticllm.cli.remote import DEFAULT_URL, ApiKey, Url
 from elasticllm.core.checks import check_int, check_number
+from elasticllm.core.errors import InvalidArgumentError
 from elasticllm.replay.output import check_writable
 from elasticllm.replay.progress import print_summary, progress_bar
-from elasticllm.replay.results import Results, Settings, write_results
+from elasticllm.replay.results import Results, Settings, format_results, write_results
 from elasticllm.replay.runner import Replay
 from elasticllm.replay.server import Server
 from elasticllm.replay.trace import read_trace
@@ -99,7 +101,9 @@ def replay(
     }
     server = Server(url, api_key=api_key, timeout_s=timeout)
     _allow_many_connections()
-    results = asyncio.run(_record(server, workload, too_long, settle, settings, out))
+    results, is_written = asyncio.run(_record(server, workload, too_long, settle, settings, out))
+    if not is_written:
+        raise typer.Exit(1)
     print_summary(results)
     print(f"Wrote {out}")
     raise typer.Exit(130 if results.interrupted else 1 if results.failed else 0)
@@ -112,19 +116,38 @@ async def _record(
     settle_s: float,
     settings: Settings,
     out: Path,
-) -> Results:
+) -> tuple[Results, bool]:
+    """Also return whether the results are in `out`."""
     model = await server.model()
     run = Replay(server, model, workload.fit(model.max_model_len, clip=too_long is TooLong.CLIP))
     with progress_bar(len(run.workload.rows)) as show:
         task = asyncio.create_task(run.run(settle_s=settle_s, on_sample=show))
-        for number in (signal.SIGINT, signal.SIGTERM):
+        hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # not under nohup
+        for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * hangs_up):
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         with suppress(asyncio.CancelledError):
             await task
     # Written while the handlers are in place, so that a second Ctrl-C cannot lose it.
     results = run.results(settings)
-    write_results(out, results)
-    return results
+    return results, save(out, results)
+
+
+def save(path: Path, results: Results) -> bool:
+    """Return whether they are at `path`. If not, they are kept elsewhere, and stderr says where."""
+    try:
+        write_results(path, results)
+        return True
+    except (InvalidArgumentError, OSError) as error:
+        problem = f"error: {error}"
+    try:
+        spare = Path(tempfile.mkdtemp(prefix="elasticllm-"), path.name)
+        write_results(spare, results)
+    except (InvalidArgumentError, OSError):
+        print(format_results(results), end="", flush=True)
+        print(f"{problem}. The results are on standard output instead.", file=sys.stderr)
+    else:
+        print(f"{problem}. The results are in {spare} instead.", file=sys.stderr)
+    return False
 
 
 def _allow_many_connections() -> None:

@@ -1,7 +1,7 @@
 """What a replay shows in the terminal."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -17,22 +17,28 @@ def progress_bar(requests: int) -> Iterator[OnSample]:
     console = Console(stderr=True)
     columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn())
     text = TextColumn("{task.description}")
-    with Progress(
+    progress = Progress(
         *columns, text, console=console, auto_refresh=False, disable=not console.is_terminal
-    ) as progress:
-        task = progress.add_task("", total=requests)
+    )
+    task = progress.add_task("", total=requests)
 
-        def show(record: Record) -> None:
-            failed = len(record.failures)
-            ended = len(record.finished) + failed
-            _, state = record.samples[-1]
-            description = (
-                f"{len(record.open)} open, {failed} failed, "
-                f"width {state.width}, cache {state.cache_usage:.0%}"
-            )
+    def show(record: Record) -> None:
+        failed = len(record.failures)
+        ended = len(record.finished) + failed
+        _, state = record.samples[-1]
+        description = (
+            f"{len(record.open)} open, {failed} failed, "
+            f"width {state.width}, cache {state.cache_usage:.0%}"
+        )
+        with suppress(OSError):  # a run outlives its terminal
             progress.update(task, completed=ended, description=description, refresh=True)
 
+    progress.start()
+    try:
         yield show
+    finally:
+        with suppress(OSError):
+            progress.stop()
 
 
 def print_summary(results: Results) -> None:

@@ -126,10 +126,14 @@ class Results(_Record):
         return min(moments, default=0), max(moments, default=0)
 
 
-def write_results(path: Path, results: Results) -> None:
+def format_results(results: Results) -> str:
     """One key a line, so that `head` shows the counts."""
     lines = (f' "{key}": {json.dumps(value)}' for key, value in results.model_dump().items())
-    write_whole(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def write_results(path: Path, results: Results) -> None:
+    write_whole(path, format_results(results).encode())
 
 
 def read_results(path: Path) -> Results:

@@ -1,6 +1,8 @@
 """The `replay` command, over real sockets, against a scripted server."""
 
 import json
+import os
+import pty
 import signal
 import socket
 import subprocess
@@ -99,6 +101,11 @@ def test_rows_beyond_the_context_are_counted_apart(replay, choice, lengths, skip
     assert result.exit_code == results["failed"] == 0
 
 
+def test_the_first_row_that_fits_is_sent_at_once():
+    workload = Workload(rows=[Row(0, 99, 9), Row(3600, 1, 1), Row(3602, 1, 1)])
+    assert [row.arrival_s for row in workload.fit(100, clip=False).rows] == [0, 2]
+
+
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(2, 300))
 def test_clipping_takes_no_more_than_it_must(tokens_in, tokens_out, context):
     (row,) = Workload(rows=[Row(0, tokens_in, tokens_out)]).fit(context, clip=True).rows
@@ -165,7 +172,7 @@ def test_a_missed_sample_does_not_end_the_run(replay, server):
     assert "/status went unanswered" in result.stdout
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_run_keeps_its_results(server, write_trace, number):
     server.hold_while = lambda body: body["max_tokens"] == 2
     trace = write_trace([(0, 4, 1), (0, 4, 2), (3600, 4, 3)])
@@ -184,6 +191,58 @@ def test_an_interrupted_run_keeps_its_results(server, write_trace, number):
     assert (results["interrupted"], results["unfinished"], results["failed"]) == (True, 2, 0)
     assert results["output_lengths"] == [1]
     assert len(results["unanswered_arrival_times"]) == 1
+
+
+@pytest.mark.parametrize("nohup", [False, True])
+def test_a_run_whose_terminal_closes_keeps_its_results(server, write_trace, nohup):
+    server.hold_while = lambda body: True
+    command = [sys.executable, "-m", "elasticllm", "replay", write_trace([(0, 4, 1)])]
+    command += ["--url", server.url, "--out", "out.json"]
+    shell = ["sh", "-c", 'trap "" HUP; exec "$@"', "sh"] * nohup
+    ours, theirs = pty.openpty()
+    env = os.environ | {"TERM": "xterm"}
+    with subprocess.Popen([*shell, *command], stdout=theirs, stderr=theirs, env=env) as process:
+        try:
+            os.close(theirs)
+            wait_for(lambda: server.bodies)
+            os.close(ours)
+            later = server.status_calls + 2
+            wait_for(lambda: server.status_calls > later or process.poll() is not None)
+            process.send_signal(signal.SIGHUP)
+            if nohup:
+                server.hold_while = lambda body: False
+            process.wait(60)
+        finally:
+            process.kill()
+    results = json.loads(Path("out.json").read_text())
+    assert (results["interrupted"], results["unfinished"]) == (not nohup, 1 - nohup)
+
+
+@pytest.mark.parametrize("has_spare_room", [True, False])
+def test_results_that_cannot_be_written_go_elsewhere(
+    cli, server, write_trace, monkeypatch, tmp_path, has_spare_room
+):
+    def remove_the_folder(body):
+        Path("runs").rmdir()
+        return answer(body)
+
+    Path("runs").mkdir()
+    server.respond = remove_the_folder
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / ("" if has_spare_room else "missing")))
+    result = cli("replay", write_trace([(0, 4, 1)]), "--url", server.url, "--out", "runs/out.json")
+    assert result.exit_code == 1
+    assert "cannot write runs/out.json" in result.stderr
+    if has_spare_room:
+        (spare,) = tmp_path.glob("*/out.json")
+        assert f"are in {spare}" in result.stderr
+    assert json.loads(spare.read_text() if has_spare_room else result.stdout)["requests"] == 1
+
+
+@pytest.mark.parametrize("models", [[], [{"id": "m", "max_model_len": None, "vocab_size": None}]])
+def test_a_gateway_with_no_model_is_named_as_the_cause(replay, server, models):
+    server.models = models
+    with pytest.raises(ElasticLLMError, match=r"no model loaded yet.*/health"):
+        replay([(0, 4, 1)])
 
 
 def test_the_api_key(replay, server, monkeypatch):

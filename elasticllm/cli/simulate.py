@@ -1,13 +1,13 @@
 """`elasticllm simulate`: what elastic, static and replica-only serving would make of a trace."""
 
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import groupby
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 
 from elasticllm.cli.flags import parse_shape
 from elasticllm.cli.replay import (
@@ -18,14 +18,16 @@ from elasticllm.cli.replay import (
     TooLongFlag,
     Trace,
     read_workload,
+    save,
 )
 from elasticllm.control.observer import INTERVAL_S
 from elasticllm.core.checks import check_choice, check_int, check_number, refuse
 from elasticllm.core.errors import InvalidArgumentError
 from elasticllm.core.options import EngineOptions
+from elasticllm.core.sizes import format_size
 from elasticllm.core.spec import POLICIES, TARGET_RANGE_S
 from elasticllm.replay.output import check_writable
-from elasticllm.replay.results import Settings, format_shape, write_results
+from elasticllm.replay.results import Settings
 from elasticllm.replay.workload import Workload
 from elasticllm.simulate.architecture import read_architecture
 from elasticllm.simulate.compare import Comparison, best
@@ -33,12 +35,14 @@ from elasticllm.simulate.demand import Demand, Targets
 from elasticllm.simulate.fleet import Shape
 from elasticllm.simulate.hardware import Gpu, Link, read_profile
 from elasticllm.simulate.outcome import Figures, figures_of, results_of
+from elasticllm.simulate.progress import progress_line
 from elasticllm.simulate.run import Run, Simulation
 from elasticllm.simulate.setup import Setup
-from elasticllm.simulate.table import print_inputs, print_runs, verdict
+from elasticllm.simulate.table import name_of, print_inputs, print_runs, verdict
 
 MOST_GPUS = 32  # the number of shapes grows exponentially
 MOST_DAYS = 366
+MANY_DECISIONS = 100_000  # in one run, which then takes a good part of a minute
 FILES = ("static.json", "replicas-only.json", "elastic.json")
 
 _ENGINE = typer.Option(help="As for serve.", rich_help_panel="Engine")
@@ -63,18 +67,18 @@ def simulate(
     target_share: Annotated[
         float, typer.Option(help="The share of requests that must be within both targets.")
     ] = Targets.share,
-    policy: Annotated[str, typer.Option(help=f"One of {', '.join(POLICIES)}.")] = "cost",
+    autoscale_policy: Annotated[str, typer.Option(help=f"One of {', '.join(POLICIES)}.")] = "cost",
     start: Annotated[
         str | None,
         typer.Option(
             metavar="SHAPE",
-            help="Where the autoscaled runs begin, such as 2,1,1.",
+            help="Where the autoscaled runs begin, such as 2,1,1 or 2+2x1.",
             show_default="the best static shape",
         ),
     ] = None,
     every_shape: Annotated[
         bool,
-        typer.Option("--every-shape", help="Also those dearer than one that meets the targets."),
+        typer.Option("--every-shape", help="Run all static shapes, each to its end."),
     ] = False,
     decide_every: Annotated[
         float,
@@ -105,18 +109,18 @@ def simulate(
     check_number("--target-ttft", target_ttft, *TARGET_RANGE_S)
     check_number("--target-tpot", target_tpot, *TARGET_RANGE_S)
     check_number("--target-share", target_share, 0, 1, above=True)
-    check_choice("--policy", policy, POLICIES)
+    check_choice("--autoscale-policy", autoscale_policy, POLICIES)
     check_number("--decide-every", decide_every, 0.05, 60)
     check_int("--max-num-batched-tokens", max_num_batched_tokens or 1, 1, 1 << 20)
-    options = EngineOptions(
-        model=model,
-        max_model_len=max_model_len,
-        num_shards=num_shards,
-        worker_memory=worker_memory,
-        gpu_memory_utilization=gpu_memory_utilization,
-        max_num_seqs=max_num_seqs,
-        max_num_batched_tokens=max_num_batched_tokens,
-    )
+    engine: dict[str, Any] = {
+        "max_model_len": max_model_len,
+        "num_shards": num_shards,
+        "worker_memory": worker_memory,
+        "gpu_memory_utilization": gpu_memory_utilization,
+        "max_num_seqs": max_num_seqs,
+        "max_num_batched_tokens": max_num_batched_tokens,
+    }
+    options = EngineOptions(model=model, **engine)
     setup = Setup(
         gpu=read_profile(Gpu, gpu),
         link=read_profile(Link, link),
@@ -124,6 +128,12 @@ def simulate(
         options=options,
         worker_start_s=worker_start,
     )
+    # A CPU profile's memory is only its workers' default budget.
+    if setup.gpu.device == "cuda" and setup.budget > setup.gpu.memory_bytes:
+        raise InvalidArgumentError(
+            f"--worker-memory is {format_size(setup.budget)}, but the GPU {setup.gpu.name} has "
+            f"{format_size(setup.gpu.memory_bytes)}: lower it, or choose another --gpu"
+        )
     workload = read_workload(trace, limit, speed, length_scale).fit(
         setup.info.max_model_len, clip=too_long is TooLong.CLIP
     )
@@ -139,58 +149,73 @@ def simulate(
         step_by_step=step_by_step,
     )
     comparison = Comparison(
-        simulation=simulation, max_gpus=max_gpus, max_width=max_tp, policy=policy
+        simulation=simulation, max_gpus=max_gpus, max_width=max_tp, policy=autoscale_policy
     )
     first = _parse_start(start, comparison)
     if out:
         _prepare_folder(out, trace)
     print_inputs(comparison, _describe(workload))
+    if (decisions := workload.rows[-1].arrival_s / decide_every) > MANY_DECISIONS:
+        print(
+            f"Each autoscaled run makes {decisions:,.0f} decisions, in idle time too. For a "
+            "quicker answer, raise --decide-every (up to 60) or use --limit.",
+            file=sys.stderr,
+        )
     chosen = _compare(comparison, first, every_shape=every_shape)
     if out:
         settings: Settings = {"trace": trace.name, "limit": limit, "speed": speed}
         settings |= {"length_scale": length_scale, "too_long": too_long.value}
         settings |= {"gpu": setup.gpu.name, "link": setup.link.name, "worker_start": worker_start}
         settings |= {"target_ttft": target_ttft, "target_tpot": target_tpot}
+        settings |= {"target_share": target_share, "max_gpus": max_gpus, "max_tp": max_tp}
+        settings |= {"autoscale_policy": autoscale_policy, "decide_every": decide_every}
+        settings |= {"start": start, **engine}
         left_out = {
             key: getattr(workload, key) for key in ("skipped_empty", "skipped_too_long", "clipped")
         }
+        written = []
         for name, run in zip(FILES, chosen, strict=True):
             results = results_of(run, setup, settings | {"run": _name(run)})
-            write_results(out / name, results.model_copy(update=left_out))
+            written.append(save(out / name, results.model_copy(update=left_out)))
+        if not all(written):
+            raise typer.Exit(1)
         print(f"Wrote {', '.join(FILES)} to {out}")
 
 
 def _compare(comparison: Comparison, first: Shape, *, every_shape: bool) -> tuple[Run, Run, Run]:
-    """Print all runs, and return the best static one, the best replica-only one, and elastic."""
+    """Print the runs, and return the best static one, the best replica-only one, and elastic."""
     rows: dict[str, Figures] = {}
-    with Console(stderr=True).status("") as status:
 
-        def best_of(runs: Iterable[Run], *earlier: Run) -> Run:
-            for run in runs:
-                rows[_name(run)], earlier = figures_of(run), (best([*earlier, run]),)
-                status.update(f"{len(rows)} runs are done")
-            return earlier[0]
+    def best_of(runs: Iterable[Run]) -> Run:
+        def noted(run: Run) -> Run:
+            rows[_name(run)] = figures_of(run)
+            return run
 
-        static: tuple[Run, ...] = ()
-        for _, shapes in groupby(comparison.shapes, sum):
-            if every_shape or not (static and static[0].meets_targets):
-                static = (best_of(map(comparison.simulation.run, shapes), *static),)
-        skipped = len(comparison.shapes) - len(rows)
-        replicas = best_of(comparison.replicas_only(first or static[0].shape, static[0].shape))
-        elastic = best_of([comparison.elastic(first or static[0].shape)])
+        return best(map(noted, runs))
+
+    with progress_line(comparison.simulation.demand.arrivals[-1]) as show:
+        simulation = replace(comparison.simulation, on_progress=show)
+        comparison, shapes = replace(comparison, simulation=simulation), comparison.shapes
+        static = best_of(map(simulation.run, shapes) if every_shape else comparison.static_runs())
+        most = max(sum(row.shape) for row in rows.values())
+        dearer = sum(sum(shape) > most for shape in shapes)
+        stopped = len(shapes) - len(rows) - dearer
+        replicas = best_of(comparison.replicas_only(first or static.shape, static.shape))
+        elastic = best_of([comparison.elastic(first or static.shape)])
     print_runs(rows)
-    if skipped:
-        print(f"{skipped} static shapes cost more than the best one. --every-shape runs them too.")
-    baselines = {_name(run): rows[_name(run)] for run in (static[0], replicas)}
+    if stopped:
+        print(f"{stopped:,} static shapes were stopped once they had missed the targets.")
+    if dearer:
+        print(f"{dearer:,} static shapes cost more than the best one.")
+    if stopped or dearer:
+        print("--every-shape runs them too.")
+    baselines = {_name(run): rows[_name(run)] for run in (static, replicas)}
     print(verdict(rows[_name(elastic)], baselines))
-    return static[0], replicas, elastic
+    return static, replicas, elastic
 
 
 def _name(run: Run) -> str:
-    shape = format_shape(run.shape)
-    if run.kind == "replicas":
-        return f"replicas of width {run.shape[0]}"
-    return f"static {shape}" if run.kind == "static" else f"elastic from {shape}"
+    return name_of(run.kind, run.shape)
 
 
 def _parse_start(text: str | None, comparison: Comparison) -> Shape:
@@ -202,7 +227,8 @@ def _parse_start(text: str | None, comparison: Comparison) -> Shape:
         shape = sorted(parse_shape(text), reverse=True)
     if not shape or set(shape).difference(widths) or sum(shape) > comparison.max_gpus:
         listed = ", ".join(map(str, widths))
-        refuse("--start", f"widths among {listed} that add up to at most --max-gpus", text)
+        wanted = f"widths among {listed} that add up to at most --max-gpus"
+        refuse("--start", f"{wanted}, written like 2,1,1 or 2+2x1", text)
     return tuple(shape)
 
 

@@ -7,16 +7,25 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from elasticllm.replay.results import format_shape
 from elasticllm.replay.summary import format_seconds, format_share
 from elasticllm.simulate.compare import Comparison
+from elasticllm.simulate.fleet import Shape
 from elasticllm.simulate.hardware import Profile
 from elasticllm.simulate.outcome import Figures, Percentiles
+from elasticllm.simulate.run import Kind
 
 _HEADINGS = (
     *("GPU\nhours", "Within\ntargets", "First token\np50 / p99", "Between tokens\np50 / p99"),
     *("Longest gap\np99", "End to end\np50 / p99", "Refused", "Changes"),
 )
 _WIDTH = 140  # a narrower terminal wraps the rows, which is kinder than cutting their figures
+
+
+def name_of(kind: Kind, shape: Shape) -> str:
+    if kind == "replicas":
+        return f"replicas of width {shape[0]}"
+    return f"{'static' if kind == 'static' else 'elastic from'} {format_shape(shape)}"
 
 
 def print_inputs(comparison: Comparison, requests: str) -> None:

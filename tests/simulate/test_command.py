@@ -65,7 +65,9 @@ def test_it_compares_the_three_ways_and_its_files_open_in_a_report(cli, tmp_path
 
 
 def test_every_shape_and_another_start_can_be_asked_for(cli):
-    rows = rows_of(simulate(cli, "--every-shape --start [1] --worker-start 7 --policy thresholds"))
+    rows = rows_of(
+        simulate(cli, "--every-shape --start [1] --worker-start 7 --autoscale-policy thresholds")
+    )
     assert list(rows)[3:] == [
         *("static 3×1", "static 2+1"),
         *("replicas of width 1", "replicas of width 2", "elastic from 1"),
@@ -80,7 +82,7 @@ def test_every_shape_and_another_start_can_be_asked_for(cli):
         ("--link toy.json", "missing: all_reduce_s"),
         ("--model missing.json", "cannot read missing.json"),
         ("--model ~no-such-user/x/y", "is no folder or file"),
-        ("--start two", "--start"),
+        ("--start two", "--start .* written like 2,1,1"),
         ("--start 3", "--start must be widths among 1, 2"),
         ("--start 2,2", "at most --max-gpus"),
         ("--max-gpus 0", "--max-gpus"),
@@ -88,6 +90,7 @@ def test_every_shape_and_another_start_can_be_asked_for(cli):
         ("--worker-start nan", "--worker-start"),
         ("--worker-memory 20MiB", "even on 4 workers"),
         ("--worker-memory 40MiB", "only from width 4 on"),
+        ("--gpu 24gb --worker-memory 80GiB", "but the GPU .* has 2.*: lower it"),
         ("--max-model-len 4096", "allows only 2048"),
         ("--speed 0.0000001", "--speed"),
         ("--out trace.csv", "cannot make the folder"),
@@ -96,6 +99,38 @@ def test_every_shape_and_another_start_can_be_asked_for(cli):
 def test_bad_input_is_refused_with_its_cause(cli, flags, cause):
     with pytest.raises(ElasticLLMError, match=cause):
         simulate(cli, flags)
+
+
+def test_a_start_may_be_written_as_it_is_printed(cli):
+    assert "elastic from 2+2×1" in rows_of(simulate(cli, "--max-gpus 4 --start 2+2×1"))
+
+
+def test_the_settings_have_every_flag_that_changes_the_results_and_are_documented(cli, tmp_path):
+    simulate(cli, "--out runs --autoscale-policy thresholds --max-num-seqs 7 --decide-every 2")
+    settings = read_results(tmp_path / "runs" / "elastic.json").settings
+    command = get_command(build_app(("simulate", "report"))).commands["simulate"]
+    others = {"model", "out", "every_shape", "step_by_step"}
+    assert set(settings) == {param.name for param in command.params} - others | {"run"}
+    given = {"autoscale_policy": "thresholds", "max_num_seqs": 7, "decide_every": 2, "max_gpus": 3}
+    assert given.items() <= settings.items()
+    assert set(settings) <= set(re.findall(r"`(\w+)`", DOCS.with_name("replay.md").read_text()))
+
+
+def test_targets_that_no_shape_meets_end_the_search_early_and_it_says_so(cli, monkeypatch):
+    monkeypatch.setattr("elasticllm.simulate.progress.LOG_INTERVAL_S", 0)
+    monkeypatch.setattr("elasticllm.cli.simulate.MANY_DECISIONS", 10)
+    output = simulate(cli, "--max-gpus 8 --target-ttft 0.001")
+    assert sum(name.startswith("static") for name in rows_of(output)) == 7 + 5
+    assert "22 static shapes were stopped" in output
+    assert "cost more" not in output
+    assert "Simulating static 8×1: at 0 s of 21" in output
+    assert "raise --decide-every" in output
+
+
+def test_the_required_keys_of_a_profile_are_the_bold_ones():
+    fields = (Gpu.model_fields | Link.model_fields).items()
+    required = {name for name, field in fields if field.is_required()}
+    assert set(re.findall(r"\*\*`(\w+)`\*\*", DOCS.read_text())) == required
 
 
 def test_every_flag_and_every_key_of_a_profile_is_documented():

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -59,13 +60,15 @@ class Host:
 
     def load_tokenizer(self, path: Path, eos_token_ids: tuple[int, ...]) -> None:
         try:
-            text = path.read_text("utf-8").lstrip()
-            definition = json.loads(text)
+            definition = json.loads(path.read_text("utf-8"))
+            _drop_prefix_space(definition.get("pre_tokenizer") or {})
             added = {token["id"] for token in definition["added_tokens"]}
             ends = [t for t in eos_token_ids if t in added or t < len(definition["model"]["vocab"])]
             if not ends:
                 raise ValueError("it has none of the model's end tokens")
-            self._tokenizer = LLTokenizer(text, eos_token=ends, slices=LLTokenizer.json_slices())
+            self._tokenizer = LLTokenizer(
+                json.dumps(definition), eos_token=ends, slices=LLTokenizer.json_slices()
+            )
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise GrammarError(str(error)) from None
 
@@ -85,6 +88,14 @@ class Host:
             return _advance(self._matchers[key], tokens)
         except GrammarError as error:
             return error
+
+
+def _drop_prefix_space(step: dict[str, Any]) -> None:
+    """llguidance encodes the text that a schema forces, and drops only SentencePiece's space."""
+    if step.get("type") == "ByteLevel":
+        step["add_prefix_space"] = False
+    for inner in step.get("pretokenizers", ()):
+        _drop_prefix_space(inner)
 
 
 def _advance(matcher: LLMatcher, tokens: list[int]) -> bytes:

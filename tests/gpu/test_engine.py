@@ -1,11 +1,16 @@
 """The whole engine on one GPU. Its workers share the GPU, and talk over NCCL all the same."""
 
+import json
+
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import OPTConfig
 
 from benchmarks.shapes import write_shape
+from elasticllm import SamplingParams, StructuredOutputsParams
 from elasticllm_worker.device import CudaDevice
+from tests.grammar.schemas import ORDER
 from tests.support import scenarios
 from tests.support.checkpoints import save_tiny_llama
 from tests.support.reference import assert_greedy, random_prompts
@@ -40,6 +45,27 @@ def test_penalties_and_seeds(bench, tiny_llama):
     bench.start(tiny_llama, **SMALL)
     scenarios.assert_penalties_match(bench, tiny_llama)
     scenarios.assert_seeds_decide(bench)
+
+
+def test_json_follows_its_schema_beside_free_requests(bench, tmp_path):
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())  # so that nothing is downloaded
+    tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<end>"])
+    model = save_tiny_llama(tmp_path, eos_token_id=256)
+    tokenizer.save(str(model / "tokenizer.json"))
+    bench.start(model, **SMALL)
+    wanted = StructuredOutputsParams(json=ORDER, disable_any_whitespace=True)
+    params = [SamplingParams(seed=n, max_tokens=300, structured_outputs=wanted) for n in range(4)]
+    prompts = random_prompts(0, 6, 5, 40)
+    outputs = bench.generate(prompts, [*params, greedy(40), greedy(40)])
+    for tokens in outputs[:4]:
+        order = json.loads(tokenizer.decode(tokens))
+        assert list(order) == ORDER["required"]
+        assert order["dish"] in ORDER["properties"]["dish"]["enum"]
+        assert 6 <= len(order["counts"]) <= 8
+        assert tokens[-1] == 256
+    assert_greedy(model, prompts[4:], outputs[4:])
 
 
 def test_widths_1_2_4_1_and_a_new_leader_in_mid_generation(bench, tiny_llama):

@@ -28,7 +28,7 @@ from elasticllm.gateway.errors import ERROR_CODES
 from elasticllm.gateway.options import GatewayOptions
 from elasticllm.gateway.state import Gateway
 from elasticllm.replay.results import read_results
-from elasticllm.simulate.hardware import Link, read_profile
+from elasticllm.simulate.hardware import Gpu, Link, read_profile
 from elasticllm_operator.crd import definition
 from elasticllm_operator.objects import standing_objects
 from elasticllm_operator.pods import worker_template
@@ -210,9 +210,11 @@ def test_stored_results_open_whole(path):
     assert holds(read_results(path).model_dump(), json.loads(path.read_text()))
 
 
-def test_a_stored_link_profile_opens_whole():
-    path = STORED / "v1.link.json"
-    assert holds(read_profile(Link, str(path)).model_dump(), json.loads(path.read_text()))
+@pytest.mark.parametrize("kind", [Gpu, Link])
+def test_a_stored_profile_opens_whole(kind):
+    path = STORED / f"v1.{kind.KIND}.json"
+    profile = read_profile(kind, str(path))
+    assert holds(profile.model_dump(mode="json"), json.loads(path.read_text()))
 
 
 def test_a_stored_resource_opens_whole():

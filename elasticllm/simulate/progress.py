@@ -24,7 +24,7 @@ def progress_line(span_s: float) -> Iterator[Callable[[Kind, Shape, float], None
         def show(kind: Kind, shape: Shape, seconds: float) -> None:
             nonlocal shown_at
             if (now := time.monotonic()) - shown_at >= interval_s:
-                shown_at = now
+                shown_at, seconds = now, min(seconds, span_s)
                 text = f"Simulating {name_of(kind, shape)}: at {seconds:,.0f} s of {span_s:,.0f}"
                 (status.update if console.is_interactive else console.print)(text)
 

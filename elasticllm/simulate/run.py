@@ -92,11 +92,11 @@ class Simulation:
                     self.on_progress(kind, shape, fleet.now - start)
             if controller:  # its rounds cannot be skipped: its history counts idle time too
                 controller.act()
-            else:
-                idle_until = min(fleet.traffic.idle_until, sample_at)
-                while (later := _next_poll(poll_at)) < idle_until:
-                    poll_at = later
-            fleet.advance(min(poll_at, controller.due) if controller else poll_at)
+            due = controller.due if controller else inf
+            idle_until = min(fleet.traffic.idle_until, sample_at, due)
+            while (later := _next_poll(poll_at)) < idle_until:  # only the last one has any effect
+                poll_at = later
+            fleet.advance(min(poll_at, due))
         samples.append(_sample(fleet, start))
         # The clock went on to the next poll, and the bill ends with the last request.
         late_s = fleet.now - max(ledger.last_end, start + float(demand.arrivals[-1]))

@@ -82,16 +82,20 @@ def test_few_shapes_are_run_to_the_end_when_none_meets_the_targets():
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_a_static_run_skips_idle_time_with_the_same_results(device, monkeypatch):
+@pytest.mark.parametrize("elastic", [False, True])
+def test_a_run_skips_idle_time_with_the_same_results(device, elastic, monkeypatch):
     bursts = [(at + 9001.3 * n, *rest) for n in range(4) for at, *rest in random_rows(n, 40, 30)]
     each = simulation(bursts, gpu={"device": device, "client_s": 0.3}, worker_memory="141MiB")
+    each = replace(each, decide_every_s=30)
+    spec = Comparison(simulation=each).spec(1, 4) if elastic else None
     polls, poll = [], Traffic.poll
     monkeypatch.setattr(Traffic, "poll", lambda self, now: (polls.append(now), poll(self, now)))
-    quick, quick_polls = each.run((2, 1)), len(polls)
+    quick, quick_polls = each.run((2, 1), spec), len(polls)
     monkeypatch.setattr(Traffic, "idle_until", -inf)
-    slow = each.run((2, 1))
+    slow = each.run((2, 1), spec)
     assert 3 * quick_polls < len(polls) - quick_polls
     assert (vars(quick.ledger), quick.samples) == (vars(slow.ledger), slow.samples)
+    assert (quick.changes, bool(quick.changes)) == (slow.changes, elastic)
     assert quick.gpu_hours == pytest.approx(slow.gpu_hours, rel=1e-12)
 
 

@@ -41,3 +41,15 @@ def check_bool(name: str, value: object) -> None:
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         refuse(name, f"one of {', '.join(choices)}", value)
+
+
+def clean_api_key(given: str | None) -> str | None:
+    """One from a file ends in a line break. The error does not show the key."""
+    if not given:
+        return None
+    if (key := given.strip()) and key.isascii() and key.isprintable():
+        return key
+    raise InvalidArgumentError(
+        "the API key has a line break or a character that is not printable ASCII, or is blank: "
+        "correct --api-key or $ELASTICLLM_API_KEY"
+    )

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from elasticllm.client.client import WAIT_S
-from elasticllm.core.checks import check_choice, check_int, check_number
+from elasticllm.core.checks import check_choice, check_int, check_number, clean_api_key
 from elasticllm.gateway.tool_calls import FORMATS
 
 
@@ -43,6 +43,7 @@ class GatewayOptions:
     drain_timeout: float = _option(600.0, "Seconds that open requests get to end after SIGTERM.")
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "api_key", clean_api_key(self.api_key))
         check_int("port", self.port, 0, 65535)
         if self.tool_call_parser is not None:
             check_choice("tool_call_parser", self.tool_call_parser, FORMATS)

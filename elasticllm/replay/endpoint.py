@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import httpx
 
-from elasticllm.core.checks import refuse
-from elasticllm.core.errors import InvalidArgumentError, UnavailableError
+from elasticllm.core.checks import clean_api_key, refuse
+from elasticllm.core.errors import UnavailableError
 
 
 class CallError(UnavailableError):
@@ -21,12 +21,7 @@ class Endpoint:
 
     def __init__(self, url: str, api_key: str | None) -> None:
         self.url = _base_url(url)
-        key = (api_key or "").strip()  # one from a file ends in a line break
-        if not (key.isascii() and key.isprintable()):
-            raise InvalidArgumentError(
-                "the API key has a line break or a character that is not printable ASCII: correct "
-                "--api-key or $ELASTICLLM_API_KEY"
-            )
+        key = clean_api_key(api_key)
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
 
     @contextmanager

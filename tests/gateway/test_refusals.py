@@ -1,8 +1,11 @@
 import json
 
-from elasticllm.core.errors import DoesNotFitError
+import pytest
+
+from elasticllm.core.errors import DoesNotFitError, InvalidArgumentError
 from elasticllm.core.stats import ReshapeReport
 from elasticllm.gateway.guard import MAX_BODY_BYTES
+from elasticllm.gateway.options import GatewayOptions
 
 JSON = {"content-type": "application/json"}
 HELLO = [{"role": "user", "content": "hi"}]
@@ -94,7 +97,7 @@ async def test_a_request_that_can_never_fit_gets_the_numbers_streamed_or_not(htt
 
 
 async def test_the_key_guards_every_route_but_health_and_metrics(worker, start_gateway):
-    http = await start_gateway(api_key="secret")
+    http = await start_gateway(api_key="secret\n")  # as from a file
     right = {"authorization": "Bearer secret"}
     routes = (await http.get("/openapi.json", headers=right)).json()["paths"]
     unguarded = set()
@@ -143,3 +146,10 @@ async def test_a_reshape_takes_a_width_or_a_shape(worker, start_gateway):
     ):
         response = await http.post("/reshape", json=body)
         assert (response.status_code, text in response.text) == (400, True)
+
+
+@pytest.mark.parametrize("key", ["\n", "sec\nret", "sécret"])
+def test_a_key_that_no_client_can_send_is_refused_at_the_start(key):
+    with pytest.raises(InvalidArgumentError, match="correct --api-key") as error:
+        GatewayOptions(api_key=key)
+    assert "ret" not in str(error.value)

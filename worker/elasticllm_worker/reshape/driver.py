@@ -1,4 +1,4 @@
-"""The leader's side of a reshape. It reaches every worker, itself too, only by their gRPC calls."""
+"""The leader's side of a reshape. It reaches the workers, itself too, by their gRPC calls."""
 
 import logging
 import time
@@ -92,6 +92,10 @@ class Reshape:
             future.result()
         return [future.result() for future in futures]
 
+    def _each_in_a_hurry(self, work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        """For the pause, to which each hop between threads adds a tenth."""
+        return [work(*items)] if len(items) == 1 else self._each(work, items)
+
     def _tell(self, members: Iterable[Member], name: str, request: Request) -> None:
         self._each(lambda member: self._peers.call(member.address, name, request), members)
 
@@ -122,8 +126,7 @@ class Reshape:
             )
             return int(self._peers.call(move.target.address, "Carry", request).bytes_received)
 
-        # This is most of the pause, to which a hop between threads would add a tenth.
-        self._bytes_moved += carry(*loads) if len(loads) == 1 else sum(self._each(carry, loads))
+        self._bytes_moved += sum(self._each_in_a_hurry(carry, loads))
 
     def _copy_in_rounds(self, copy_round: Callable[[bool], int]) -> None:
         """A round is told whether to hold prefill back, and returns the slots that it copied."""

@@ -1,12 +1,12 @@
 """Moves a serving group to another layout: prepare, copy, switch, release."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 
 from elasticllm.core.carry import check_fit, check_room
 from elasticllm.core.errors import ElasticLLMError
-from elasticllm.core.layout import Layout, plan_moves
+from elasticllm.core.layout import Layout, Member, plan_moves
 from elasticllm.core.step import pack_slots
 from elasticllm.rpc.codec import encode
 from elasticllm_proto.v1 import peer_pb2 as peer_pb
@@ -30,12 +30,14 @@ class LiveReshape(Reshape):
         *,
         epoch: Epoch,
         leader: Leader,
+        commit: Callable[[peer_pb.CommitRequest], None],
         allow_preemption: bool,
     ) -> None:
+        """`commit` is this worker's own Commit, without the call that would lengthen the pause."""
         super().__init__(model, targets, reason, token, [epoch.layout])
         self._epoch, self._leader, self._allow_preemption = epoch, leader, allow_preemption
         (self._target,), self._lost = targets, epoch.lost
-        self._source = Source(epoch, leader)
+        self._source, self._commit_here = Source(epoch, leader), commit
         self._moves = plan_moves(epoch.layout, self._target)
 
     def _make_room(self, during: int, after: int) -> int:
@@ -68,7 +70,7 @@ class LiveReshape(Reshape):
     def _switch(self) -> float:
         successor, source = self._target.leader, self._source
         handing_over = successor.worker_id != self._epoch.layout.leader.worker_id
-        request, moves = peer_pb.CommitRequest(reshape_id=self._id), None
+        moves = None
         try:
             with closing(source):
                 source.stop()
@@ -76,20 +78,22 @@ class LiveReshape(Reshape):
                 self._copy_written(hold_prefill=False)
                 state = encode(self._leader.state(), peer_pb.LeaderState) if handing_over else None
                 source.end()
-                with_state = peer_pb.CommitRequest(reshape_id=self._id, state=state)
-                self._each(
-                    lambda m: self._peers.call(
-                        m.address,
-                        "Commit",
-                        with_state if m.worker_id == successor.worker_id else request,
-                    ),
-                    self._workers.values(),
-                )
+                self._commit(state)
                 moves = pb.GenerateResponse(moved_to=successor.address)
                 return time.monotonic() - start
         finally:
             if handing_over:
                 source.hand_over(moves)
+
+    def _commit(self, state: peer_pb.LeaderState | None) -> None:
+        def tell(member: Member) -> None:
+            leads = member.worker_id == self._target.leader.worker_id
+            request = peer_pb.CommitRequest(reshape_id=self._id, state=state if leads else None)
+            self._peers.call(member.address, "Commit", request)
+
+        self._commit_here(peer_pb.CommitRequest(reshape_id=self._id))
+        own_id = self._epoch.layout.leader.worker_id
+        self._each_in_a_hurry(tell, [m for m in self._workers.values() if m.worker_id != own_id])
 
     def _release(self) -> None:
         given_up: dict[str, list[int]] = {}

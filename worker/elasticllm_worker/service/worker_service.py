@@ -116,7 +116,11 @@ class WorkerService(WorkerServicer):
             raise InvalidArgumentError(f"the group keeps its name, {layout.group}")
         else:
             reshape = LiveReshape(
-                *common, epoch=epoch, leader=leader, allow_preemption=request.allow_preemption
+                *common,
+                epoch=epoch,
+                leader=leader,
+                commit=worker.commit,
+                allow_preemption=request.allow_preemption,
             )
         return encode(reshape.run(worker.leased), pb.ReshapeReport)
 

@@ -20,6 +20,10 @@ def host_id() -> str:
     return "".join(_words("/proc/sys/kernel/random/boot_id")) or socket.gethostname()
 
 
+def is_intel() -> bool:
+    return "GenuineIntel" in _words("/proc/cpuinfo")
+
+
 def memory_limit() -> int:
     limits = _words("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
     return min([psutil.virtual_memory().total, *(int(word) for word in limits if word.isdigit())])

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from elasticllm_worker.host import is_intel
 from elasticllm_worker.kernels.cpu.attention import PagedAttention
 from elasticllm_worker.kernels.cpu.sampling import sample
 from elasticllm_worker.kernels.interface import SamplingRows
@@ -19,6 +20,9 @@ class CpuKernels:
 
     def __init__(self) -> None:
         self.attention = PagedAttention()
+        # PyTorch gives float32 to MKL. That is half as fast as oneDNN on AMD's processors, and on
+        # Intel's the faster one only for a few tokens.
+        self._fewest_tokens = 4 if is_intel() else 1
 
     def embed(self, token_ids: Tensor, table: Tensor, first_id: int) -> Tensor:
         rows = token_ids - first_id
@@ -26,11 +30,10 @@ class CpuKernels:
         return table.index_select(0, held).masked_fill_((rows != held)[:, None], 0)
 
     def column_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        # PyTorch gives float32 to MKL, which is half as fast on AMD's processors.
         if (
             _HAS_ONEDNN
             and x.dtype == torch.float32
-            and len(x)
+            and len(x) >= self._fewest_tokens
             and weight.numel() >= _ONEDNN_WEIGHTS
         ):
             product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")

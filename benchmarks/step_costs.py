@@ -24,9 +24,11 @@ STEPS = {"cuda": 48, "cpu": 16}
 SPREAD = {"cuda": 0, "cpu": 0.8}  # of their lengths: a CPU pays for uneven ones
 PROMPTS = {
     "cuda": [1, 16, 128, 512, 1024, 2048, 3072, 4096, 6144, 8000],
-    "cpu": [1, 32, 64, 128, 256, 512, 1000],
+    "cpu": [1, 20, 44, 70, 100, 150, 250, 500, 1000],
 }
-REPEATS = {"cuda": 5, "cpu": 3}
+# Added to a prompt's length in each repeat. A CPU builds kernels for a length that is new to it, as
+# most are in real traffic.
+REPEATS = {"cuda": (0,) * 5, "cpu": (-1, 0, 1)}
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -68,10 +70,9 @@ def time_decodes(llm: LLM, requests: int, length: int, steps: int, spread: float
     }
 
 
-def time_prompt(llm: LLM, length: int, repeats: int) -> dict:
-    runs = [
-        llm.generate(prompt(length), exactly(1), use_tqdm=False)[0].metrics for _ in range(repeats)
-    ]
+def time_prompt(llm: LLM, length: int, repeats: tuple[int, ...]) -> dict:
+    lengths = [length + more for more in repeats] if length > 1 else [1] * 9
+    runs = [llm.generate(prompt(n), exactly(1), use_tqdm=False)[0].metrics for n in lengths]
     return {"tokens": length, "seconds": median(m.first_token_time - m.arrival_time for m in runs)}
 
 

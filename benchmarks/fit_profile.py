@@ -42,7 +42,7 @@ class Measured:
             context * model.kv_values * item,
             tokens * model.layers * model.hidden,
         )
-        return np.array([*gigabytes, kv_bytes, flops, rows, model.layers, activations])
+        return np.array([*gigabytes, kv_bytes, flops, rows, pairs > 0, model.layers, activations])
 
     def equations(self) -> list[tuple[str, np.ndarray, float]]:
         found = [
@@ -93,7 +93,7 @@ def fit(runs: list[Measured], name: str) -> Gpu:
     used = amounts.any(axis=0)
     used[-2:] = len({run.model.mlp_params / run.model.layers for run in runs}) > 1
     prices = solve(amounts, seconds, used)
-    *products, per_byte, per_flop, request_s, layer_s, activation_s = prices
+    *products, per_byte, per_flop, request_s, prompt_s, layer_s, activation_s = prices
     for label, real, fitted in zip(labels, seconds, amounts @ prices, strict=True):
         print(f"{label}: {real * 1000:.2f} ms, fitted {fitted / real - 1:+.1%}")
     if not (per_byte and per_flop):
@@ -104,6 +104,7 @@ def fit(runs: list[Measured], name: str) -> Gpu:
         "layer_s": layer_s,
         "activation_s": activation_s,
         "request_s": request_s,
+        "prompt_s": prompt_s,
         "client_s": mean(run.client_s for run in runs),
     }
     models = " and ".join(run.model.name for run in runs)

@@ -46,8 +46,9 @@ class StepCosts:
         self.per_context = share * model.kv_values * item / gpu.kv_bytes_per_s
         pair_flops = 4 * model.layers * model.heads * model.head_dim
         self.per_pair = share * pair_flops / gpu.attention_flops
+        self._prompt_s = gpu.prompt_s
 
     def seconds(self, tokens: int, rows: int, context: int, pairs: int) -> float:
         """`context` is the KV that single tokens read, `pairs` the queries × keys of the rest."""
-        seconds = self.by_tokens[tokens] + self.by_rows[rows]
+        seconds = self.by_tokens[tokens] + self.by_rows[rows] + (self._prompt_s if pairs else 0)
         return seconds + (context * self.per_context + pairs * self.per_pair)

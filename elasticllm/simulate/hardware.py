@@ -58,6 +58,7 @@ class Gpu(Profile):
     layer_s: Seconds = 0
     activation_s: Seconds = 0
     request_s: Seconds = 0
+    prompt_s: Seconds = 0
     client_s: Seconds = 0
 
 

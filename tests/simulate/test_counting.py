@@ -94,7 +94,7 @@ def test_it_schedules_as_the_real_scheduler_does():
 @pytest.mark.parametrize(("seed", "device"), [(0, "cpu"), (1, "cuda")])
 def test_a_whole_elastic_run_is_the_same_step_by_step(seed, device):
     rows = [*random_rows(seed, 150, 15), (16, 1500, 20), (110, 5, 5)]
-    gpu, runs = {"device": device}, []
+    gpu, runs = {"device": device, "prompt_s": 0.003}, []
     for step_by_step in (False, True):
         each = simulation(rows, gpu=gpu, worker_memory="148MiB", step_by_step=step_by_step)
         runs.append(Comparison(simulation=each, max_gpus=4).elastic((1,)))

@@ -12,6 +12,7 @@ from elasticllm.simulate.costs import StepCosts
 from elasticllm.simulate.hardware import Gpu, Link, read_profile
 
 H100 = read_profile(Gpu, "h100")
+PRICES = H100.model_copy(update={"prompt_s": 2e-4})  # so that none is 0
 
 
 @pytest.mark.parametrize("model", ["llama-3-8b", "opt-6.7b"])
@@ -24,15 +25,17 @@ def test_the_h100_profile_predicts_a_batch_that_ran_on_one(model):
 
 def times_of(name):
     model = parse_architecture(name, SHAPES[name])
-    cost = StepCosts(model, H100, read_profile(Link, "fast"), width=1, share=1, tokens=8192).seconds
-    prompts = {n: cost(n, 1, 0, n * (n + 1) // 2) for n in step_costs.PROMPTS["cuda"]}
+    cost = StepCosts(
+        model, PRICES, read_profile(Link, "fast"), width=1, share=1, tokens=8192
+    ).seconds
+    prompts = {n: cost(n, 1, 0, n * (n + 1) // 2 * (n > 1)) for n in step_costs.PROMPTS["cuda"]}
     decodes = [(n, n * length) for n, length in step_costs.DECODES["cuda"]]
     return {
         "model": name,
         "config": SHAPES[name],
         "options": {},
-        **H100.model_dump(include={"device", "dtype", "memory_bytes"}),
-        "prompts": [{"tokens": n, "seconds": s + H100.client_s} for n, s in prompts.items()],
+        **PRICES.model_dump(include={"device", "dtype", "memory_bytes"}),
+        "prompts": [{"tokens": n, "seconds": s + PRICES.client_s} for n, s in prompts.items()],
         "decodes": [{"requests": n, "context": c, "seconds": cost(n, n, c, 0)} for n, c in decodes],
     }
 
@@ -42,4 +45,4 @@ def test_the_fit_and_the_simulator_price_a_step_alike():
     found = fit_profile.fit(runs, "again")
     assert not found.assumed
     for key in found.inputs:
-        assert getattr(found, key) == pytest.approx(getattr(H100, key), rel=0.01), key
+        assert getattr(found, key) == pytest.approx(getattr(PRICES, key), rel=0.01), key

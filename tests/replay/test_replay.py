@@ -172,6 +172,15 @@ def test_a_missed_sample_does_not_end_the_run(replay, server):
     assert "/status went unanswered" in result.stdout
 
 
+@pytest.fixture
+def _children_hear_a_hang_up():
+    """Also when the tests run under nohup: a child inherits an ignored signal, but no handler."""
+    before = signal.signal(signal.SIGHUP, lambda *_: sys.exit(1))
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
+@pytest.mark.usefixtures("_children_hear_a_hang_up")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_run_keeps_its_results(server, write_trace, number):
     server.hold_while = lambda body: body["max_tokens"] == 2
@@ -193,6 +202,7 @@ def test_an_interrupted_run_keeps_its_results(server, write_trace, number):
     assert len(results["unanswered_arrival_times"]) == 1
 
 
+@pytest.mark.usefixtures("_children_hear_a_hang_up")
 @pytest.mark.parametrize("nohup", [False, True])
 def test_a_run_whose_terminal_closes_keeps_its_results(server, write_trace, nohup):
     server.hold_while = lambda body: True

@@ -2,8 +2,9 @@
 
 import torch
 
+from elasticllm.core.blocks import BLOCK_SIZE
 from elasticllm_worker.kernels.cpu import CpuKernels
-from elasticllm_worker.kernels.interface import BLOCK_SIZE, Batch, Kernels, SamplingRows
+from elasticllm_worker.kernels.interface import Batch, Kernels, SamplingRows
 
 __all__ = ["BLOCK_SIZE", "Batch", "Kernels", "SamplingRows", "kernels_for"]
 

@@ -12,8 +12,6 @@ from torch import Tensor
 
 from elasticllm.core.step import StepPlan
 
-BLOCK_SIZE = 16
-
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:

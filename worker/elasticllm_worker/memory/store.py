@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from elasticllm.core.blocks import BLOCK_SIZE
 from elasticllm.core.errors import ConflictError, DoesNotFitError
 from elasticllm.core.sizes import format_size
 from elasticllm.core.step import Ints
 from elasticllm_worker.device import Device
-from elasticllm_worker.kernels.interface import BLOCK_SIZE
 from elasticllm_worker.memory.footprint import BANKS, Footprint, Span
 from elasticllm_worker.memory.swap import HostBlocks
 from elasticllm_worker.models.sharding import Axis, Dimensions, Param

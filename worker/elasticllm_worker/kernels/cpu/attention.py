@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from elasticllm_worker.kernels.interface import BLOCK_SIZE, Batch
+from elasticllm.core.blocks import BLOCK_SIZE
+from elasticllm_worker.kernels.interface import Batch
 
 # Decodes are padded to one length and attended together, up to this many gathered elements: what
 # is gathered should still be in the processor's cache when it is read.

@@ -10,8 +10,8 @@ import math
 import triton
 import triton.language as tl
 
+from elasticllm.core.blocks import BLOCK_SIZE
 from elasticllm_worker.kernels import tiles
-from elasticllm_worker.kernels.interface import BLOCK_SIZE
 
 LOG2_E = math.log2(math.e)
 BLOCK = tl.constexpr(BLOCK_SIZE)

@@ -116,6 +116,12 @@ class Harness:
         was_missed, self._fleet.corrupt_next.value = self._fleet.corrupt_next.value, False
         return None if was_missed else held_up_s
 
+    async def wait_for_event(self, reason):
+        """The controller may hear of a loss, and report it, after the client does."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(until(lambda: reason in self.events), PATIENCE_S)
+        assert reason in self.events
+
     async def _flowing(self):
         """Wait for new tokens on every stream: more than can have been on their way."""
         before = list(self.load.tokens)

@@ -46,5 +46,5 @@ async def test_no_request_is_lost_or_changed(tmp_path):
         poisoned = [harness.load.prefill(POISON) for _ in range(2)]
         for error in await asyncio.gather(*poisoned, return_exceptions=True):
             assert "given up" in str(error)
-        assert "GroupKeepsFailing" in harness.events
+        await harness.wait_for_event("GroupKeepsFailing")
     assert harness.load.finished

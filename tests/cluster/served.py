@@ -98,11 +98,15 @@ class Served:
         wait_for(f"{count} worker pods", lambda: len(self.pods()) == count)
         return self.pods()
 
-    def events(self):
-        selector = (
-            f"--field-selector=involvedObject.kind=ElasticLLM,involvedObject.name={self.name}"
-        )
-        return get("-n", self.namespace, "events", selector)["items"]
+    def wait_for_events(self, field, at_least=1):
+        """All with a field such as `type=Warning`. Events are written after the status."""
+        selector = f"involvedObject.kind=ElasticLLM,involvedObject.name={self.name},{field}"
+
+        def probe():
+            events = get("-n", self.namespace, "events", "--field-selector", selector)["items"]
+            return events if len(events) >= at_least else None
+
+        return wait_for(f"{at_least} events with {field}", probe)
 
     def token(self):
         secret = get("-n", self.namespace, "secret", f"{self.name}-token")

@@ -72,7 +72,7 @@ def test_deleting_every_worker_pod_at_once_moves_the_group_and_killing_one_mends
         process_in(victim).kill()
         third = chat.settle([2], lambda status: victim not in pod_names(status))
     assert members(second)[1]["pod"] in pod_names(third)
-    assert "Warning" in {event["type"] for event in chat.events()}
+    chat.wait_for_events("type=Warning")
     assert chat.wait_for_pods(2).keys() == pod_names(third)
 
 
@@ -109,7 +109,7 @@ def test_an_operator_killed_in_mid_reshape_leaves_no_orphan_and_no_duplicate(cha
         after = chat.settle([2])
     assert group_name(after) == group_name(before)
     assert chat.pods().keys() == pod_names(after)
-    assert sum(event["reason"] == "WorkersRequested" for event in chat.events()) == 2
+    assert len(chat.wait_for_events("reason=WorkersRequested", at_least=2)) == 2
 
 
 def test_helm_upgrade_under_load_updates_the_definition_and_touches_no_worker(chat):

@@ -55,7 +55,7 @@ def test_a_real_model_widens_onto_the_other_node_under_load_and_narrows_again(ch
         chat.patch(tensorParallel={"min": 1}, workers=1)
         last = chat.settle([1])
     assert last["groups"][0]["name"] == narrow["groups"][0]["name"], "it was not live"
-    reshapes = [event for event in chat.events() if event["reason"] == "Reshaped"]
+    reshapes = chat.wait_for_events("reason=Reshaped", at_least=4)
     assert len(reshapes) == 4
     assert all("pause" in event["message"] for event in reshapes)
 

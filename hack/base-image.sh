@@ -6,6 +6,7 @@
 #   base-image.sh build TAG OUT.tar ARG...     build a Dockerfile on that base (it is passed as the
 #                                              build argument BASE_IMAGE) and save it for
 #                                              "cluster.sh load"; the ARGs go to "buildah build"
+#   base-image.sh layers ARG...                the same, but only keep the layers for a later build
 #
 # Example: base-image.sh build example/app:dev /tmp/app.tar -f docker/Dockerfile .
 #
@@ -44,13 +45,16 @@ make_base() {
     rm "$rootfs"
 }
 
-build() {
-    local tag=$1 out=$2
-    shift 2
+layers() {
     # --isolation chroot: RUN steps use the machine's network as it is, so buildah adds no bridge or
     # firewall rule. The CA bundle is lent to RUN steps only, so that pip trusts what the machine does.
     buildah build --layers --pull-never --isolation chroot --network host \
-        --volume "$CA_BUNDLE:$CA_BUNDLE:ro" --build-arg "BASE_IMAGE=$BASE" --iidfile "$STORE/id.$$" "$@"
+        --volume "$CA_BUNDLE:$CA_BUNDLE:ro" --build-arg "BASE_IMAGE=$BASE" "$@"
+}
+
+build() {
+    local tag=$1 out=$2
+    layers --iidfile "$STORE/id.$$" "${@:3}"
     rm -f "$out" # buildah will not write over an archive
     buildah push --quiet "$(<"$STORE/id.$$")" "docker-archive:$out:$tag"
     rm "$STORE/id.$$"
@@ -60,5 +64,6 @@ case ${1:-} in
     "") make_base; echo "$BASE" ;;
     build) (($# >= 4)) || { echo "usage: $0 build TAG OUT.tar ARG..." >&2; exit 2; }
         shift; make_base; build "$@" ;;
-    *) echo "usage: $0 [build TAG OUT.tar ARG...]" >&2; exit 2 ;;
+    layers) shift; make_base; layers "$@" ;;
+    *) echo "usage: $0 [build TAG OUT.tar ARG... | layers ARG...]" >&2; exit 2 ;;
 esac

@@ -5,6 +5,8 @@
 #   test-cluster.sh [PYTEST_ARG...]           every test
 #   test-cluster.sh --quick [PYTEST_ARG...]   those marked `quick`
 #   test-cluster.sh --run CMD...              CMD in place of the tests, such as a benchmark or bash
+#   test-cluster.sh --prepare                 only install and build, so that a later run starts soon;
+#                                             needs no .venv
 #
 # If PIP_FIND_LINKS names a folder, the worker image prefers its wheels. One with the CPU build of
 # PyTorch saves several gigabytes on each node.
@@ -46,8 +48,10 @@ tear_down() {
     set +e
     for job in "${running[@]}"; do kill -- "-$job" 2>/dev/null; done
     wait
-    ((status == 0)) || diagnose >&2
-    hack/cluster.sh down || status=1
+    if [[ -d $K8S_STATE_DIR ]]; then
+        ((status == 0)) || diagnose >&2
+        hack/cluster.sh down || status=1
+    fi
     rm -rf "$WORK"
     say "finished with status $status"
     exit "$status"
@@ -63,14 +67,26 @@ fi
 trap tear_down EXIT
 trap 'exit 130' INT TERM
 
-wheels=()
+operator=(-f Dockerfile.operator)
+worker=(-f Dockerfile.worker --build-arg "TORCH_VERSION=$(sed -n 's/^torch==//p' constraints.txt)")
 if [[ -d ${PIP_FIND_LINKS:-} ]]; then
-    wheels=(-v "$PIP_FIND_LINKS:/wheels:ro" --build-arg PIP_FIND_LINKS=/wheels)
+    worker+=(-v "$PIP_FIND_LINKS:/wheels:ro" --build-arg PIP_FIND_LINKS=/wheels)
 fi
+
+if [[ ${1:-} == --prepare ]]; then
+    start install hack/cluster.sh install
+    finish install
+    start base-image hack/base-image.sh
+    finish base-image
+    start worker-layers hack/base-image.sh layers "${worker[@]}" .
+    start operator-layers hack/base-image.sh layers "${operator[@]}" .
+    finish operator-layers worker-layers
+    exit
+fi
+
 version=$("$PYTHON" -c "from elasticllm.version import __version__; print(__version__)")
 build() {
-    start "$1-image" hack/base-image.sh build "localhost/elasticllm/$1:$version" "$WORK/$1.tar" \
-        -f "Dockerfile.$1" "${@:2}" .
+    start "$1-image" hack/base-image.sh build "localhost/elasticllm/$1:$version" "$WORK/$1.tar" "${@:2}" .
 }
 
 start models "$PYTHON" -m tests.cluster.models "$ELASTICLLM_TEST_MODELS"
@@ -79,8 +95,8 @@ finish install
 start base-image hack/base-image.sh
 start cluster hack/cluster.sh up 2
 finish base-image
-build worker "${wheels[@]}" --build-arg "TORCH_VERSION=$(sed -n 's/^torch==//p' constraints.txt)"
-build operator
+build worker "${worker[@]}"
+build operator "${operator[@]}"
 finish cluster operator-image
 hack/cluster.sh load "$WORK/operator.tar"
 finish worker-image

@@ -34,11 +34,11 @@ def wait_until(condition, timeout=120):
 
 
 class WorkerProcess:
-    def __init__(self):
+    def __init__(self, module="elasticllm"):
         read, write = os.pipe()
         flags = ["--port=0", "--shares-gpu", f"--ready-fd={write}", f"--parent={os.getpid()}"]
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "elasticllm", "worker", *flags],
+            [sys.executable, "-m", module, "worker", *flags],
             env=os.environ | {TOKEN_VARIABLE: TOKEN},
             pass_fds=[write],
         )
@@ -92,9 +92,10 @@ class WorkerProcess:
 class Bench:
     """Some workers, of which a test forms one group."""
 
-    def __init__(self, count):
-        self.workers = [worker.connect() for worker in [WorkerProcess() for _ in range(count)]]
-        self.layout = None
+    def __init__(self, count, module="elasticllm"):
+        starting = [WorkerProcess(module) for _ in range(count)]
+        self.workers = [worker.connect() for worker in starting]
+        self.layout, self._module = None, module
 
     def close(self):
         for worker in self.workers:
@@ -107,7 +108,7 @@ class Bench:
                 wait_until(lambda worker=worker: not worker.stats().busy)
                 worker.unload()
             else:
-                self.workers[number] = WorkerProcess().connect()
+                self.workers[number] = WorkerProcess(self._module).connect()
         self.layout = None
 
     @property

@@ -219,9 +219,9 @@ class Worker:
             self._highest_epoch = lease.target.epoch
             lease.commit(request)
 
-    def finish(self, reshape_id: str) -> None:
+    def finish(self, reshape_id: str, *, undo: bool = False) -> None:
         lease = self.lease
-        if lease and lease.reshape_id == reshape_id and lease.finish():
+        if lease and lease.reshape_id == reshape_id and lease.finish(undo=undo):
             self.lease = None
             gc.enable()
             self._release()

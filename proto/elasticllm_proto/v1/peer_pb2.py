@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from elasticllm_proto.v1 import worker_pb2 as elasticllm__proto_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x65lasticllm_proto/v1/peer.proto\x12\relasticllm.v1\x1a elasticllm_proto/v1/worker.proto\"\x06\n\x04\x44one\"\xb9\x01\n\x0cLeaseRequest\x12\x12\n\nreshape_id\x18\x01 \x01(\t\x12\x11\n\tworker_id\x18\x02 \x01(\t\x12\x10\n\x08model_id\x18\x03 \x01(\t\x12\x10\n\x08settings\x18\x04 \x01(\t\x12&\n\x07\x63urrent\x18\x05 \x01(\x0b\x32\x15.elasticllm.v1.Layout\x12%\n\x06target\x18\x06 \x01(\x0b\x32\x15.elasticllm.v1.Layout\x12\x0f\n\x07regroup\x18\x07 \x01(\x08\"z\n\nLeaseGrant\x12\x0f\n\x07host_id\x18\x01 \x01(\t\x12\x18\n\x10kv_blocks_during\x18\x02 \x01(\r\x12\x17\n\x0fkv_blocks_after\x18\x03 \x01(\r\x12(\n\x05group\x18\x04 \x01(\x0b\x32\x19.elasticllm.v1.GroupStats\"A\n\x0e\x43ompactRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0f\n\x07sources\x18\x02 \x03(\r\x12\x0f\n\x07targets\x18\x03 \x03(\r\"i\n\x0ePrepareRequest\x12\x12\n\nreshape_id\x18\x01 \x01(\t\x12\x18\n\x10kv_blocks_during\x18\x02 \x01(\r\x12\x17\n\x0fkv_blocks_after\x18\x03 \x01(\r\x12\x10\n\x08host_ids\x18\x04 \x03(\t\"\x1b\n\x06Mapped\x12\x11\n\tkv_blocks\x18\x01 \x01(\r\"6\n\rResizeRequest\x12\x12\n\nreshape_id\x18\x01 \x01(\t\x12\x11\n\tkv_blocks\x18\x02 \x01(\r\"\x1d\n\x06Shrunk\x12\x13\n\x0bpreemptions\x18\x01 \x01(\r\"E\n\x0bLookRequest\x12\x12\n\nreshape_id\x18\x01 \x01(\t\x12\x14\n\x0chold_prefill\x18\x02 \x01(\x08\x12\x0c\n\x04stop\x18\x03 \x01(\x08\"L\n\x08Snapshot\x12)\n\x05state\x18\x01 \x01(\x0b\x32\x1a.elasticllm.v1.LeaderState\x12\x15\n\rwritten_slots\x18\x02 \x01(\x0c\"n\n\x0c\x43\x61rryRequest\x12\x12\n\nreshape_id\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0e\n\x06shards\x18\x03 \x03(\r\x12\x14\n\x0csource_slots\x18\x04 \x01(\x0c\x12\x14\n\x0ctarget_slots\x18\x05 \x01(\x0c\"U\n\x0fRedirectRequest\x12\x12\n\nreshape_id\x18\x01 \x01(\t\x12.\n\x05moves\x18\x02 \x01(\x0b\x32\x1f.elasticllm.v1.GenerateResponse\"w\n\x0cStageRequest\x12\x32\n\x06\x65xport\x18\x01 \x01(\x0b\x32\".elasticllm.v1.ExportShardsRequest\x12\x0f\n\x07host_id\x18\x02 \x01(\t\x12\x0e\n\x06handle\x18\x03 \x01(\x0c\x12\x12\n\nreshape_id\x18\x04 \x01(\t\"N\n\rCommitRequest\x12\x12\n\nreshape_id\x18\x01 \x01(\t\x12)\n\x05state\x18\x02 \x01(\x0b\x32\x1a.elasticllm.v1.LeaderState\"#\n\rFinishRequest\x12\x12\n\nreshape_id\x18\x01 \x01(\t\"\x82\x01\n\x0bLeaderState\x12\x30\n\tscheduler\x18\x01 \x01(\x0b\x32\x1d.elasticllm.v1.SchedulerState\x12\x11\n\tmax_width\x18\x02 \x01(\r\x12.\n\x08reshapes\x18\x03 \x03(\x0b\x32\x1c.elasticllm.v1.ReshapeReport\"\xa6\x01\n\x0eSchedulerState\x12/\n\tsequences\x18\x01 \x03(\x0b\x32\x1c.elasticllm.v1.SequenceState\x12\x10\n\x08\x63\x61pacity\x18\x02 \x01(\r\x12\x15\n\rcached_blocks\x18\x03 \x01(\x0c\x12\x16\n\x0e\x63\x61\x63hed_digests\x18\x04 \x01(\x0c\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x04\x12\r\n\x05steps\x18\x06 \x01(\x04\"\xfd\x01\n\rSequenceState\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12-\n\x06params\x18\x02 \x01(\x0b\x32\x1d.elasticllm.v1.SamplingParams\x12\x0e\n\x06tokens\x18\x03 \x01(\x0c\x12\x12\n\nprompt_len\x18\x04 \x01(\r\x12\x0e\n\x06\x62locks\x18\x05 \x01(\x0c\x12\x0f\n\x07\x64igests\x18\x06 \x01(\x0c\x12\x10\n\x08\x63omputed\x18\x07 \x01(\r\x12\x11\n\tpublished\x18\x08 \x01(\r\x12\x0e\n\x06scored\x18\t \x01(\r\x12\x0f\n\x07started\x18\n \x01(\x08\x12\r\n\x05\x61ge_s\x18\x0b \x01(\x01\x12\x0f\n\x07swapped\x18\x0c \x01(\x0c\"1\n\rFollowRequest\x12\x12\n\nreshape_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\"\x17\n\x07\x43ommand\x12\x0c\n\x04plan\x18\x01 \x01(\x0c\"P\n\x0f\x45xchangeRequest\x12\x12\n\nreshape_id\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x12\n\x05value\x18\x03 \x01(\x0cH\x00\x88\x01\x01\x42\x08\n\x06_value\"!\n\x10\x45xchangeResponse\x12\r\n\x05value\x18\x01 \x01(\x0c\"4\n\x11SetMissingRequest\x12\x0e\n\x06shards\x18\x01 \x03(\r\x12\x0f\n\x07missing\x18\x02 \x01(\x08\x32\x8f\x08\n\x04Peer\x12\x41\n\x05Lease\x12\x1b.elasticllm.v1.LeaseRequest\x1a\x19.elasticllm.v1.LeaseGrant0\x01\x12=\n\x07\x43ompact\x12\x1d.elasticllm.v1.CompactRequest\x1a\x13.elasticllm.v1.Done\x12?\n\x07Prepare\x12\x1d.elasticllm.v1.PrepareRequest\x1a\x15.elasticllm.v1.Mapped\x12\x39\n\x05Stage\x12\x1b.elasticllm.v1.StageRequest\x1a\x13.elasticllm.v1.Done\x12I\n\x05\x43\x61rry\x12\x1b.elasticllm.v1.CarryRequest\x1a#.elasticllm.v1.AppendShardsResponse\x12;\n\x06\x43ommit\x12\x1c.elasticllm.v1.CommitRequest\x1a\x13.elasticllm.v1.Done\x12;\n\x06\x46inish\x12\x1c.elasticllm.v1.FinishRequest\x1a\x13.elasticllm.v1.Done\x12=\n\x06Shrink\x12\x1c.elasticllm.v1.ResizeRequest\x1a\x15.elasticllm.v1.Shrunk\x12;\n\x04Look\x12\x1a.elasticllm.v1.LookRequest\x1a\x17.elasticllm.v1.Snapshot\x12\x38\n\x03\x45nd\x12\x1c.elasticllm.v1.FinishRequest\x1a\x13.elasticllm.v1.Done\x12<\n\x05Trade\x12\x1c.elasticllm.v1.ResizeRequest\x1a\x15.elasticllm.v1.Mapped\x12?\n\x08Redirect\x12\x1e.elasticllm.v1.RedirectRequest\x1a\x13.elasticllm.v1.Done\x12@\n\x06\x46ollow\x12\x1c.elasticllm.v1.FollowRequest\x1a\x16.elasticllm.v1.Command0\x01\x12K\n\x08\x45xchange\x12\x1e.elasticllm.v1.ExchangeRequest\x1a\x1f.elasticllm.v1.ExchangeResponse\x12\x43\n\nSetMissing\x12 .elasticllm.v1.SetMissingRequest\x1a\x13.elasticllm.v1.Done\x12;\n\x06Record\x12\x1c.elasticllm.v1.ReshapeReport\x1a\x13.elasticllm.v1.Doneb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x65lasticllm_proto/v1/peer.proto\x12\relasticllm.v1\x1a elasticllm_proto/v1/worker.proto\"\x06\n\x04\x44one\"\xb9\x01\n\x0cLeaseRequest\x12\x12\n\nreshape_id\x18\x01 \x01(\t\x12\x11\n\tworker_id\x18\x02 \x01(\t\x12\x10\n\x08model_id\x18\x03 \x01(\t\x12\x10\n\x08settings\x18\x04 \x01(\t\x12&\n\x07\x63urrent\x18\x05 \x01(\x0b\x32\x15.elasticllm.v1.Layout\x12%\n\x06target\x18\x06 \x01(\x0b\x32\x15.elasticllm.v1.Layout\x12\x0f\n\x07regroup\x18\x07 \x01(\x08\"z\n\nLeaseGrant\x12\x0f\n\x07host_id\x18\x01 \x01(\t\x12\x18\n\x10kv_blocks_during\x18\x02 \x01(\r\x12\x17\n\x0fkv_blocks_after\x18\x03 \x01(\r\x12(\n\x05group\x18\x04 \x01(\x0b\x32\x19.elasticllm.v1.GroupStats\"A\n\x0e\x43ompactRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0f\n\x07sources\x18\x02 \x03(\r\x12\x0f\n\x07targets\x18\x03 \x03(\r\"i\n\x0ePrepareRequest\x12\x12\n\nreshape_id\x18\x01 \x01(\t\x12\x18\n\x10kv_blocks_during\x18\x02 \x01(\r\x12\x17\n\x0fkv_blocks_after\x18\x03 \x01(\r\x12\x10\n\x08host_ids\x18\x04 \x03(\t\"\x1b\n\x06Mapped\x12\x11\n\tkv_blocks\x18\x01 \x01(\r\"6\n\rResizeRequest\x12\x12\n\nreshape_id\x18\x01 \x01(\t\x12\x11\n\tkv_blocks\x18\x02 \x01(\r\"\x1d\n\x06Shrunk\x12\x13\n\x0bpreemptions\x18\x01 \x01(\r\"E\n\x0bLookRequest\x12\x12\n\nreshape_id\x18\x01 \x01(\t\x12\x14\n\x0chold_prefill\x18\x02 \x01(\x08\x12\x0c\n\x04stop\x18\x03 \x01(\x08\"L\n\x08Snapshot\x12)\n\x05state\x18\x01 \x01(\x0b\x32\x1a.elasticllm.v1.LeaderState\x12\x15\n\rwritten_slots\x18\x02 \x01(\x0c\"\x8e\x01\n\x0c\x43\x61rryRequest\x12\x12\n\nreshape_id\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0e\n\x06shards\x18\x03 \x03(\r\x12\x14\n\x0csource_slots\x18\x04 \x01(\x0c\x12\x14\n\x0ctarget_slots\x18\x05 \x01(\x0c\x12\x0e\n\x06staged\x18\x06 \x01(\x08\x12\x0e\n\x06\x63ommit\x18\x07 \x01(\x08\"U\n\x0fRedirectRequest\x12\x12\n\nreshape_id\x18\x01 \x01(\t\x12.\n\x05moves\x18\x02 \x01(\x0b\x32\x1f.elasticllm.v1.GenerateResponse\"w\n\x0cStageRequest\x12\x32\n\x06\x65xport\x18\x01 \x01(\x0b\x32\".elasticllm.v1.ExportShardsRequest\x12\x0f\n\x07host_id\x18\x02 \x01(\t\x12\x0e\n\x06handle\x18\x03 \x01(\x0c\x12\x12\n\nreshape_id\x18\x04 \x01(\t\"N\n\rCommitRequest\x12\x12\n\nreshape_id\x18\x01 \x01(\t\x12)\n\x05state\x18\x02 \x01(\x0b\x32\x1a.elasticllm.v1.LeaderState\"1\n\rFinishRequest\x12\x12\n\nreshape_id\x18\x01 \x01(\t\x12\x0c\n\x04undo\x18\x02 \x01(\x08\"\x82\x01\n\x0bLeaderState\x12\x30\n\tscheduler\x18\x01 \x01(\x0b\x32\x1d.elasticllm.v1.SchedulerState\x12\x11\n\tmax_width\x18\x02 \x01(\r\x12.\n\x08reshapes\x18\x03 \x03(\x0b\x32\x1c.elasticllm.v1.ReshapeReport\"\xa6\x01\n\x0eSchedulerState\x12/\n\tsequences\x18\x01 \x03(\x0b\x32\x1c.elasticllm.v1.SequenceState\x12\x10\n\x08\x63\x61pacity\x18\x02 \x01(\r\x12\x15\n\rcached_blocks\x18\x03 \x01(\x0c\x12\x16\n\x0e\x63\x61\x63hed_digests\x18\x04 \x01(\x0c\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x04\x12\r\n\x05steps\x18\x06 \x01(\x04\"\xfd\x01\n\rSequenceState\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12-\n\x06params\x18\x02 \x01(\x0b\x32\x1d.elasticllm.v1.SamplingParams\x12\x0e\n\x06tokens\x18\x03 \x01(\x0c\x12\x12\n\nprompt_len\x18\x04 \x01(\r\x12\x0e\n\x06\x62locks\x18\x05 \x01(\x0c\x12\x0f\n\x07\x64igests\x18\x06 \x01(\x0c\x12\x10\n\x08\x63omputed\x18\x07 \x01(\r\x12\x11\n\tpublished\x18\x08 \x01(\r\x12\x0e\n\x06scored\x18\t \x01(\r\x12\x0f\n\x07started\x18\n \x01(\x08\x12\r\n\x05\x61ge_s\x18\x0b \x01(\x01\x12\x0f\n\x07swapped\x18\x0c \x01(\x0c\"1\n\rFollowRequest\x12\x12\n\nreshape_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\"\x17\n\x07\x43ommand\x12\x0c\n\x04plan\x18\x01 \x01(\x0c\"P\n\x0f\x45xchangeRequest\x12\x12\n\nreshape_id\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x12\n\x05value\x18\x03 \x01(\x0cH\x00\x88\x01\x01\x42\x08\n\x06_value\"!\n\x10\x45xchangeResponse\x12\r\n\x05value\x18\x01 \x01(\x0c\"4\n\x11SetMissingRequest\x12\x0e\n\x06shards\x18\x01 \x03(\r\x12\x0f\n\x07missing\x18\x02 \x01(\x08\x32\x8f\x08\n\x04Peer\x12\x41\n\x05Lease\x12\x1b.elasticllm.v1.LeaseRequest\x1a\x19.elasticllm.v1.LeaseGrant0\x01\x12=\n\x07\x43ompact\x12\x1d.elasticllm.v1.CompactRequest\x1a\x13.elasticllm.v1.Done\x12?\n\x07Prepare\x12\x1d.elasticllm.v1.PrepareRequest\x1a\x15.elasticllm.v1.Mapped\x12\x39\n\x05Stage\x12\x1b.elasticllm.v1.StageRequest\x1a\x13.elasticllm.v1.Done\x12I\n\x05\x43\x61rry\x12\x1b.elasticllm.v1.CarryRequest\x1a#.elasticllm.v1.AppendShardsResponse\x12;\n\x06\x43ommit\x12\x1c.elasticllm.v1.CommitRequest\x1a\x13.elasticllm.v1.Done\x12;\n\x06\x46inish\x12\x1c.elasticllm.v1.FinishRequest\x1a\x13.elasticllm.v1.Done\x12=\n\x06Shrink\x12\x1c.elasticllm.v1.ResizeRequest\x1a\x15.elasticllm.v1.Shrunk\x12;\n\x04Look\x12\x1a.elasticllm.v1.LookRequest\x1a\x17.elasticllm.v1.Snapshot\x12\x38\n\x03\x45nd\x12\x1c.elasticllm.v1.FinishRequest\x1a\x13.elasticllm.v1.Done\x12<\n\x05Trade\x12\x1c.elasticllm.v1.ResizeRequest\x1a\x15.elasticllm.v1.Mapped\x12?\n\x08Redirect\x12\x1e.elasticllm.v1.RedirectRequest\x1a\x13.elasticllm.v1.Done\x12@\n\x06\x46ollow\x12\x1c.elasticllm.v1.FollowRequest\x1a\x16.elasticllm.v1.Command0\x01\x12K\n\x08\x45xchange\x12\x1e.elasticllm.v1.ExchangeRequest\x1a\x1f.elasticllm.v1.ExchangeResponse\x12\x43\n\nSetMissing\x12 .elasticllm.v1.SetMissingRequest\x1a\x13.elasticllm.v1.Done\x12;\n\x06Record\x12\x1c.elasticllm.v1.ReshapeReport\x1a\x13.elasticllm.v1.Doneb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -52,32 +52,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LOOKREQUEST']._serialized_end=762
   _globals['_SNAPSHOT']._serialized_start=764
   _globals['_SNAPSHOT']._serialized_end=840
-  _globals['_CARRYREQUEST']._serialized_start=842
-  _globals['_CARRYREQUEST']._serialized_end=952
-  _globals['_REDIRECTREQUEST']._serialized_start=954
-  _globals['_REDIRECTREQUEST']._serialized_end=1039
-  _globals['_STAGEREQUEST']._serialized_start=1041
-  _globals['_STAGEREQUEST']._serialized_end=1160
-  _globals['_COMMITREQUEST']._serialized_start=1162
-  _globals['_COMMITREQUEST']._serialized_end=1240
-  _globals['_FINISHREQUEST']._serialized_start=1242
-  _globals['_FINISHREQUEST']._serialized_end=1277
-  _globals['_LEADERSTATE']._serialized_start=1280
-  _globals['_LEADERSTATE']._serialized_end=1410
-  _globals['_SCHEDULERSTATE']._serialized_start=1413
-  _globals['_SCHEDULERSTATE']._serialized_end=1579
-  _globals['_SEQUENCESTATE']._serialized_start=1582
-  _globals['_SEQUENCESTATE']._serialized_end=1835
-  _globals['_FOLLOWREQUEST']._serialized_start=1837
-  _globals['_FOLLOWREQUEST']._serialized_end=1886
-  _globals['_COMMAND']._serialized_start=1888
-  _globals['_COMMAND']._serialized_end=1911
-  _globals['_EXCHANGEREQUEST']._serialized_start=1913
-  _globals['_EXCHANGEREQUEST']._serialized_end=1993
-  _globals['_EXCHANGERESPONSE']._serialized_start=1995
-  _globals['_EXCHANGERESPONSE']._serialized_end=2028
-  _globals['_SETMISSINGREQUEST']._serialized_start=2030
-  _globals['_SETMISSINGREQUEST']._serialized_end=2082
-  _globals['_PEER']._serialized_start=2085
-  _globals['_PEER']._serialized_end=3124
+  _globals['_CARRYREQUEST']._serialized_start=843
+  _globals['_CARRYREQUEST']._serialized_end=985
+  _globals['_REDIRECTREQUEST']._serialized_start=987
+  _globals['_REDIRECTREQUEST']._serialized_end=1072
+  _globals['_STAGEREQUEST']._serialized_start=1074
+  _globals['_STAGEREQUEST']._serialized_end=1193
+  _globals['_COMMITREQUEST']._serialized_start=1195
+  _globals['_COMMITREQUEST']._serialized_end=1273
+  _globals['_FINISHREQUEST']._serialized_start=1275
+  _globals['_FINISHREQUEST']._serialized_end=1324
+  _globals['_LEADERSTATE']._serialized_start=1327
+  _globals['_LEADERSTATE']._serialized_end=1457
+  _globals['_SCHEDULERSTATE']._serialized_start=1460
+  _globals['_SCHEDULERSTATE']._serialized_end=1626
+  _globals['_SEQUENCESTATE']._serialized_start=1629
+  _globals['_SEQUENCESTATE']._serialized_end=1882
+  _globals['_FOLLOWREQUEST']._serialized_start=1884
+  _globals['_FOLLOWREQUEST']._serialized_end=1933
+  _globals['_COMMAND']._serialized_start=1935
+  _globals['_COMMAND']._serialized_end=1958
+  _globals['_EXCHANGEREQUEST']._serialized_start=1960
+  _globals['_EXCHANGEREQUEST']._serialized_end=2040
+  _globals['_EXCHANGERESPONSE']._serialized_start=2042
+  _globals['_EXCHANGERESPONSE']._serialized_end=2075
+  _globals['_SETMISSINGREQUEST']._serialized_start=2077
+  _globals['_SETMISSINGREQUEST']._serialized_end=2129
+  _globals['_PEER']._serialized_start=2132
+  _globals['_PEER']._serialized_end=3171
 # @@protoc_insertion_point(module_scope)

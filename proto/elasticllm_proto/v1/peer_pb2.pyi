@@ -291,12 +291,18 @@ class CarryRequest(_message.Message):
     SHARDS_FIELD_NUMBER: _builtins.int
     SOURCE_SLOTS_FIELD_NUMBER: _builtins.int
     TARGET_SLOTS_FIELD_NUMBER: _builtins.int
+    STAGED_FIELD_NUMBER: _builtins.int
+    COMMIT_FIELD_NUMBER: _builtins.int
     reshape_id: _builtins.str
     source: _builtins.str
     """Empty for this worker."""
     source_slots: _builtins.bytes
     target_slots: _builtins.bytes
     """In a Regroup's coming cache. Without them, the same slots of the cache that serves."""
+    staged: _builtins.bool
+    """The next two each spare the pause a call. The holder has done the first Stage unasked."""
+    commit: _builtins.bool
+    """Go on to Commit."""
     @_builtins.property
     def shards(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -307,10 +313,12 @@ class CarryRequest(_message.Message):
         shards: _abc.Iterable[_builtins.int] | None = ...,
         source_slots: _builtins.bytes = ...,
         target_slots: _builtins.bytes = ...,
+        staged: _builtins.bool = ...,
+        commit: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reshape_id", b"reshape_id", "shards", b"shards", "source", b"source", "source_slots", b"source_slots", "target_slots", b"target_slots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "reshape_id", b"reshape_id", "shards", b"shards", "source", b"source", "source_slots", b"source_slots", "staged", b"staged", "target_slots", b"target_slots"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -403,15 +411,19 @@ class FinishRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RESHAPE_ID_FIELD_NUMBER: _builtins.int
+    UNDO_FIELD_NUMBER: _builtins.int
     reshape_id: _builtins.str
+    undo: _builtins.bool
+    """The old epoch goes on, so a newcomer that has committed with its last Carry takes that back."""
     def __init__(
         self,
         *,
         reshape_id: _builtins.str = ...,
+        undo: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reshape_id", b"reshape_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reshape_id", b"reshape_id", "undo", b"undo"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -112,18 +112,13 @@ class Reshape:
 
         self._bytes_moved += sum(self._each(append, moves))
 
-    def _carry_kv(self, loads: Sequence[tuple[Move, bytes, bytes]]) -> None:
-        """Each move has its source slots, and its target slots if those are others."""
+    def _carry_kv(self, loads: Sequence[tuple[Move, peer_pb.CarryRequest]]) -> None:
+        """Each request comes with its slots, and gets the rest from its move."""
 
-        def carry(load: tuple[Move, bytes, bytes]) -> int:
-            move, source_slots, target_slots = load
-            request = peer_pb.CarryRequest(
-                reshape_id=self._id,
-                source="" if move.stays else move.source.address,
-                shards=move.shards,
-                source_slots=source_slots,
-                target_slots=target_slots,
-            )
+        def carry(load: tuple[Move, peer_pb.CarryRequest]) -> int:
+            move, request = load
+            request.reshape_id, request.shards[:] = self._id, move.shards
+            request.source = "" if move.stays else move.source.address
             return int(self._peers.call(move.target.address, "Carry", request).bytes_received)
 
         self._bytes_moved += sum(self._each_in_a_hurry(carry, loads))
@@ -195,11 +190,15 @@ class Reshape:
     def _release(self) -> None:
         """A new group has nothing to give up."""
 
+    def _must_undo(self) -> bool:
+        """Whether workers may have committed to a layout that will not come."""
+        return False
+
     def _finish(self) -> None:
         def finish(worker_id: str) -> None:
             # A worker that cannot be told does the same when its lease breaks.
             with suppress(ElasticLLMError):
-                request = peer_pb.FinishRequest(reshape_id=self._id)
+                request = peer_pb.FinishRequest(reshape_id=self._id, undo=self._must_undo())
                 self._peers.call(self._workers[worker_id].address, "Finish", request)
 
         # Asking one whose lease broke in silence would be a second wait for the same silence.

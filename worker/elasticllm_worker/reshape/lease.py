@@ -118,13 +118,13 @@ class Lease:
             time.sleep(BREATHER_S)
         self.staging.fill(request)
 
-    def pull(self, source: str, cargo: Cargo) -> int:
+    def pull(self, source: str, cargo: Cargo, *, staged: bool = False) -> int:
         """Return the bytes that came from another worker. No `source` means this one."""
         if not source:
             copy_within(self._membership.model, cargo)
             return 0
-        staged = self.staging.pull(source, cargo)
-        return staged or Receiver(self._membership.model, cargo).pull(self.peers, source)
+        size = self.staging.pull(source, cargo, staged=staged)
+        return size or Receiver(self._membership.model, cargo).pull(self.peers, source)
 
     def commit(self, request: pb.CommitRequest) -> None:
         epoch, leader = self.epoch, None
@@ -145,7 +145,7 @@ class Lease:
         if epoch and epoch.failure:  # before it was ours to recover from
             self._membership.on_failure(epoch)
 
-    def finish(self) -> bool:
+    def finish(self, *, undo: bool) -> bool:
         """Return whether this call did the work. Another waits until that is done."""
         with self._changed:
             first, self._finishing = not self._finishing, True
@@ -153,10 +153,13 @@ class Lease:
             self.finished.wait()
             return False
         self.peers.close()
-        if self.epoch and not self._committed:
+        if self.epoch and (undo or not self._committed):
             self.epoch.fail("the reshape was rolled back")
         with self._changed:
             self._changed.wait_for(lambda: not self._calls)
+        if undo and self._committed:
+            self._committed = False
+            self._membership.adopt(None, None)
         self._store.device.adopt_transfer_thread()
         self._store.device.wait()
         self._let_go()

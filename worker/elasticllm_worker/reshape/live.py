@@ -1,12 +1,13 @@
 """Moves a serving group to another layout: prepare, copy, switch, release."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from contextlib import closing, suppress
 
 from elasticllm.core.carry import check_fit, check_room
 from elasticllm.core.errors import ElasticLLMError
-from elasticllm.core.layout import Layout, Member, plan_moves
+from elasticllm.core.layout import Layout, Member, Move, plan_moves
 from elasticllm.core.step import pack_slots
 from elasticllm.rpc.codec import encode
 from elasticllm_proto.v1 import peer_pb2 as peer_pb
@@ -16,6 +17,8 @@ from elasticllm_worker.engine.leader import Leader
 from elasticllm_worker.loading.model import LoadedModel
 from elasticllm_worker.reshape.driver import Reshape
 from elasticllm_worker.reshape.source import Source
+from elasticllm_worker.transfer.items import Cargo
+from elasticllm_worker.worker import Worker
 
 
 class LiveReshape(Reshape):
@@ -30,15 +33,16 @@ class LiveReshape(Reshape):
         *,
         epoch: Epoch,
         leader: Leader,
-        commit: Callable[[peer_pb.CommitRequest], None],
+        worker: Worker,
         allow_preemption: bool,
     ) -> None:
-        """`commit` is this worker's own Commit, without the call that would lengthen the pause."""
+        """`worker` is this one, for what needs no call that would lengthen the pause."""
         super().__init__(model, targets, reason, token, [epoch.layout])
         self._epoch, self._leader, self._allow_preemption = epoch, leader, allow_preemption
         (self._target,), self._lost = targets, epoch.lost
-        self._source, self._commit_here = Source(epoch, leader), commit
+        self._source, self._worker = Source(epoch, leader), worker
         self._moves = plan_moves(epoch.layout, self._target)
+        self._moves_to = Counter(move.target.worker_id for move in self._moves)
 
     def _make_room(self, during: int, after: int) -> int:
         check_room(during)
@@ -55,7 +59,7 @@ class LiveReshape(Reshape):
             self._source.hold_prefill()
         if len(slots := self._source.take_written()):
             packed = pack_slots(slots)
-            self._carry_kv([(move, packed, b"") for move in self._moves])
+            self._carry_kv([(m, peer_pb.CarryRequest(source_slots=packed)) for m in self._moves])
         return len(slots)
 
     def _copy(self) -> None:
@@ -69,31 +73,55 @@ class LiveReshape(Reshape):
 
     def _switch(self) -> float:
         successor, source = self._target.leader, self._source
-        handing_over = successor.worker_id != self._epoch.layout.leader.worker_id
+        handing_over = successor.worker_id != self._worker.worker_id
         moves = None
         try:
             with closing(source):
                 source.stop()
                 start = time.monotonic()
-                self._copy_written(hold_prefill=False)
+                committed = self._copy_tail()
                 state = encode(self._leader.state(), peer_pb.LeaderState) if handing_over else None
                 source.end()
-                self._commit(state)
+                self._commit(state, committed)
                 moves = pb.GenerateResponse(moved_to=successor.address)
                 return time.monotonic() - start
         finally:
             if handing_over:
                 source.hand_over(moves)
 
-    def _commit(self, state: peer_pb.LeaderState | None) -> None:
+    def _copy_tail(self) -> list[str]:
+        """Return the ids of the workers that have taken the new epoch with it."""
+        if not len(slots := self._source.take_written()):
+            return []
+        packed = pack_slots(slots)
+        loads = [(move, self._tail_request(move, packed)) for move in self._moves]
+        self._carry_kv(loads)
+        return [move.target.worker_id for move, request in loads if request.commit]
+
+    def _tail_request(self, move: Move, slots: bytes) -> peer_pb.CarryRequest:
+        request, receiver = peer_pb.CarryRequest(source_slots=slots), move.target.worker_id
+        if self._moves_to[receiver] > 1:  # its holders take turns at its buffer, in any order
+            return request
+        # A newcomer that follows only waits for steps, so the old epoch can still go on.
+        is_new = not self._epoch.layout.shards_of(receiver)
+        request.commit = is_new and receiver != self._target.leader.worker_id
+        if move.source.worker_id == self._worker.worker_id:
+            with self._worker.leased(self._id) as lease:
+                request.staged = lease.staging.fill_unasked(Cargo(move.shards, slots))
+        return request
+
+    def _commit(self, state: peer_pb.LeaderState | None, committed: Collection[str]) -> None:
         def tell(member: Member) -> None:
             leads = member.worker_id == self._target.leader.worker_id
             request = peer_pb.CommitRequest(reshape_id=self._id, state=state if leads else None)
             self._peers.call(member.address, "Commit", request)
 
-        self._commit_here(peer_pb.CommitRequest(reshape_id=self._id))
-        own_id = self._epoch.layout.leader.worker_id
-        self._each_in_a_hurry(tell, [m for m in self._workers.values() if m.worker_id != own_id])
+        self._worker.commit(peer_pb.CommitRequest(reshape_id=self._id))
+        done = {self._worker.worker_id, *committed}
+        self._each_in_a_hurry(tell, [m for m in self._workers.values() if m.worker_id not in done])
+
+    def _must_undo(self) -> bool:
+        return not self._epoch.ended
 
     def _release(self) -> None:
         given_up: dict[str, list[int]] = {}

@@ -110,7 +110,7 @@ class Regroup(Reshape):
             old = pack_slots(np.concatenate([copy.source_slots for copy in own]))
             new = pack_slots(np.concatenate([copy.target_slots for copy in own]))
             moves = overlaps(self._sources[source].members, self._targets[target].members)
-            loads += [(move, old, new) for move in moves]
+            loads += [(m, pb.CarryRequest(source_slots=old, target_slots=new)) for m in moves]
         self._carry_kv(loads)
         return sum(len(copy.source_slots) for copy in copies)
 

@@ -50,14 +50,19 @@ class PeerService(PeerServicer):
     def Carry(self, request: pb.CarryRequest, context: Context) -> worker_pb2.AppendShardsResponse:
         cargo = Cargo(list(request.shards), request.source_slots, request.target_slots or None)
         with self._worker.leased(request.reshape_id) as lease:
-            return worker_pb2.AppendShardsResponse(bytes_received=lease.pull(request.source, cargo))
+            size = lease.pull(request.source, cargo, staged=request.staged)
+            if request.commit:
+                self._worker.commit(pb.CommitRequest(reshape_id=request.reshape_id))
+            else:  # the holder may fill the buffer unasked once it has this reply
+                self._worker.model.device.wait()
+        return worker_pb2.AppendShardsResponse(bytes_received=size)
 
     def Commit(self, request: pb.CommitRequest, context: Context) -> pb.Done:
         self._worker.commit(request)
         return pb.Done()
 
     def Finish(self, request: pb.FinishRequest, context: Context) -> pb.Done:
-        self._worker.finish(request.reshape_id)
+        self._worker.finish(request.reshape_id, undo=request.undo)
         return pb.Done()
 
     def Shrink(self, request: pb.ResizeRequest, context: Context) -> pb.Shrunk:

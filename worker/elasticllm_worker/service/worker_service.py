@@ -119,7 +119,7 @@ class WorkerService(WorkerServicer):
                 *common,
                 epoch=epoch,
                 leader=leader,
-                commit=worker.commit,
+                worker=worker,
                 allow_preemption=request.allow_preemption,
             )
         return encode(reshape.run(worker.leased), pb.ReshapeReport)

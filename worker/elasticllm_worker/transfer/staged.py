@@ -35,6 +35,7 @@ class Staging:
         self._enabled = model.info.device == "cuda" and not os.environ.get(DISABLE_VARIABLE)
         self._buffers: dict[bytes | None, SharedBuffer] = {}
         self._to_fill: dict[bytes, Iterator[Batch]] = {}
+        self._handles: dict[frozenset[int], bytes] = {}  # by the shards that a receiver pulls
         self._out_of_reach: set[str] = set()
         self._own = threading.Lock()
 
@@ -50,10 +51,11 @@ class Staging:
                 raise FailedPreconditionError(f"no shared buffer: {error}") from None
         return self._buffers[handle]
 
-    def pull(self, source: str, cargo: Cargo) -> int | None:
+    def pull(self, source: str, cargo: Cargo, *, staged: bool) -> int | None:
         """Return the bytes copied, or None if this source must send chunks.
 
-        The last ones may still be on their way within the device, while a switch goes ahead.
+        If `staged`, the first ones are in the buffer already. The last ones may still be on their
+        way within the device, while a switch goes ahead.
         """
         if not self._enabled or source in self._out_of_reach:
             return None
@@ -65,9 +67,10 @@ class Staging:
                     reshape_id=self._reshape_id, host_id=host_id(), handle=buffer.handle
                 )
                 request.export.MergeFrom(cargo.request())
-                for batch in batches(items, BUFFER_BYTES):
-                    self._model.device.wait()  # until the buffer is empty
-                    self._peers.call(source, "Stage", request)
+                for number, batch in enumerate(batches(items, BUFFER_BYTES)):
+                    if number or not staged:
+                        self._model.device.wait()  # until the buffer is empty
+                        self._peers.call(source, "Stage", request)
                     request.ClearField("export")
                     batch.empty(buffer.data)
         except FailedPreconditionError as error:
@@ -80,12 +83,21 @@ class Staging:
         """Fill a receiver's buffer with its next bytes. The lease keeps the shards mapped."""
         if not self._enabled or request.host_id != host_id():
             raise FailedPreconditionError("the workers do not share a host's GPUs")
-        buffer = self._buffer(request.handle)
+        self._fill(request.handle, Cargo.of(request.export) if request.HasField("export") else None)
+
+    def fill_unasked(self, cargo: Cargo) -> bool:
+        """Start on it, if these shards have gone by a buffer before. That must be empty."""
+        if handle := self._handles.get(frozenset(cargo.shards)):
+            self._fill(handle, cargo)
+        return bool(handle)
+
+    def _fill(self, handle: bytes, new_cargo: Cargo | None) -> None:
+        buffer = self._buffer(handle)
         self._model.device.adopt_transfer_thread()
-        if request.HasField("export"):
-            items = items_of(self._model, Cargo.of(request.export))
-            self._to_fill[request.handle] = batches(items, BUFFER_BYTES)
-        next(self._to_fill[request.handle]).fill(buffer.data)
+        if new_cargo:
+            self._handles[frozenset(new_cargo.shards)] = handle
+            self._to_fill[handle] = batches(items_of(self._model, new_cargo), BUFFER_BYTES)
+        next(self._to_fill[handle]).fill(buffer.data)
         self._model.device.wait()
 
     def close(self) -> None:

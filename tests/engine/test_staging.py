@@ -1,0 +1,76 @@
+"""The turns that GPUs of one host take at a shared buffer, and the calls that a pause is spared."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from elasticllm.core.errors import UnavailableError
+from tests.engine.test_reshape import any_layouts
+from tests.support import scenarios
+from tests.support.reference import random_prompts
+from tests.support.scenarios import assert_all_greedy, assert_settled
+from tests.support.workers import Bench, greedy, wait_until
+
+
+@pytest.fixture(scope="module")
+def notes(tmp_path_factory):
+    return tmp_path_factory.mktemp("notes")
+
+
+@pytest.fixture(scope="module")
+def _workers(notes):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NOTES", str(notes))
+        with closing(Bench(3, "tests.engine.staging_worker")) as bench:
+            yield bench
+
+
+@pytest.fixture
+def serving(bench, tiny_llama, notes):
+    bench.start(tiny_llama, worker_memory="8MiB")
+    for file in notes.iterdir():
+        file.unlink()
+
+
+def calls_of(worker, notes):
+    return (notes / str(worker.process.pid)).read_text().split()
+
+
+@pytest.mark.parametrize("tight", [False, True])
+def test_live_kv_moves_between_any_layouts(bench, serving, tiny_llama, notes, tight):
+    if tight:
+        (notes / "tight").touch()
+    targets = [2, 1, 3, 1, *any_layouts(tight, bench.workers, 4, 4)]
+    scenarios.reshape_while_generating(bench, tiny_llama, targets)
+    assert bench.group().preemptions == 0
+    assert_settled(bench)
+    calls = {call for worker in bench.workers for call in calls_of(worker, notes)}
+    assert calls & {"Stage", "ExportShards"} == {"Stage"}
+
+
+def test_widening_from_one_worker_pauses_for_one_call(bench, serving, tiny_llama, notes):
+    generation = bench.begin(random_prompts(0, 2, 10, 50), greedy(1000))
+    generation.wait_for_tokens(1)
+    bench.reshape(2)
+    leader, newcomer = (calls_of(worker, notes) for worker in bench.workers[:2])
+    assert "Commit" not in leader
+    # One for the weights, and one for each round but the tail.
+    assert newcomer.count("Stage") == 1 + leader.count("Carry") - 1
+    assert_all_greedy(tiny_llama, [generation])
+
+
+def test_a_newcomer_takes_its_commit_back_when_another_fails(bench, serving, tiny_llama, notes):
+    generation = bench.begin(random_prompts(0, 2, 10, 50), greedy(1000))
+    generation.wait_for_tokens(1)
+    target, (_, willing, failing) = bench.plan(bench.workers), bench.workers
+    (refuse := notes / f"{failing.process.pid}.refuse").touch()
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(bench.reshape, target)
+        wait_until(lambda: willing.stats().layout == target)
+        refuse.unlink()
+    assert isinstance(call.exception(), UnavailableError)
+    assert_settled(bench)
+    assert bench.reshape(3).to_width == 3
+    assert_all_greedy(tiny_llama, [generation])
+    assert bench.group().preemptions == 0

@@ -12,7 +12,7 @@ from tests.chaos.load import save_model
 FAULTS = [
     Fault("reset", "leader", "switch", width=1, change=2, point=2, stall_s=1),
     # A follower has rolled back, and then sees its epoch end with no other to follow.
-    Fault("unlease", "follower", "switch", width=2, change=1, point=2, stall_s=1),
+    Fault("unlease", "follower", "switch", width=2, change=1, stall_s=1),
     # It thaws as soon as the controller has written it off, and must not take the lead then.
     Fault("freeze", "newcomer", "prepare", width=1, change="leader", point=3, out_of_reach=True),
     Fault("corrupt", "leader", "copy", width=1, change=3),

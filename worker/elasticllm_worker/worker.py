@@ -214,6 +214,17 @@ class Worker:
                 raise ConflictError("that reshape is no merge or split")
             yield lease
 
+    def carry(self, request: peer_pb.CarryRequest) -> int:
+        """Return the bytes that came from another worker."""
+        cargo = Cargo(list(request.shards), request.source_slots, request.target_slots or None)
+        with self.leased(request.reshape_id) as lease:
+            size = lease.pull(request.source, cargo, staged=request.staged)
+            if request.commit:
+                self.commit(peer_pb.CommitRequest(reshape_id=request.reshape_id))
+            else:  # from here on, the holder may fill the buffer unasked
+                self.model.device.wait()
+        return size
+
     def commit(self, request: peer_pb.CommitRequest) -> None:
         with self.leased(request.reshape_id) as lease:
             self._highest_epoch = lease.target.epoch

@@ -1,4 +1,4 @@
-"""The leader's side of a reshape. It reaches the workers, itself too, by their gRPC calls."""
+"""The leader's side of a reshape. It reaches the workers by their gRPC calls."""
 
 import logging
 import time
@@ -8,6 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import AbstractContextManager, suppress
 from itertools import islice
 from typing import Any
+
+import torch
 
 from elasticllm.core.carry import Rounds
 from elasticllm.core.errors import DoesNotFitError, ElasticLLMError
@@ -40,7 +42,7 @@ class Reshape:
         self._id, self._peers = uuid.uuid4().hex, Peers(token)
         self._workers = {m.worker_id: m for layout in (*sources, *targets) for m in layout.members}
         self._leases: dict[str, Any] = {}
-        self._threads = ThreadPoolExecutor(256, "reshape")
+        self._threads = ThreadPoolExecutor(256, "reshape", torch.set_num_threads, (1,))
         self._bytes_moved = self._recomputed = 0
         self._lost: Future[None] = Future()  # fails with the group, which ends every wait
 
@@ -119,9 +121,12 @@ class Reshape:
             move, request = load
             request.reshape_id, request.shards[:] = self._id, move.shards
             request.source = "" if move.stays else move.source.address
-            return int(self._peers.call(move.target.address, "Carry", request).bytes_received)
+            return self._ask_to_carry(move.target, request)
 
         self._bytes_moved += sum(self._each_in_a_hurry(carry, loads))
+
+    def _ask_to_carry(self, receiver: Member, request: peer_pb.CarryRequest) -> int:
+        return int(self._peers.call(receiver.address, "Carry", request).bytes_received)
 
     def _copy_in_rounds(self, copy_round: Callable[[bool], int]) -> None:
         """A round is told whether to hold prefill back, and returns the slots that it copied."""

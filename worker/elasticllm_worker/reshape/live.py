@@ -54,6 +54,11 @@ class LiveReshape(Reshape):
             self._recomputed = self._source.shrink(during)
         return during
 
+    def _ask_to_carry(self, receiver: Member, request: peer_pb.CarryRequest) -> int:
+        if receiver.worker_id == self._worker.worker_id:
+            return self._worker.carry(request)
+        return super()._ask_to_carry(receiver, request)
+
     def _copy_written(self, hold_prefill: bool) -> int:
         if hold_prefill:
             self._source.hold_prefill()
@@ -118,21 +123,25 @@ class LiveReshape(Reshape):
 
         self._worker.commit(peer_pb.CommitRequest(reshape_id=self._id))
         done = {self._worker.worker_id, *committed}
-        self._each_in_a_hurry(tell, [m for m in self._workers.values() if m.worker_id not in done])
+        self._each_in_a_hurry(tell, [m for m in self._target.members if m.worker_id not in done])
 
     def _must_undo(self) -> bool:
         return not self._epoch.ended
 
     def _release(self) -> None:
-        given_up: dict[str, list[int]] = {}
+        given_up: dict[Member, list[int]] = {}
         for move in self._moves:
-            given_up.setdefault(move.source.address, []).extend(move.shards)
+            given_up.setdefault(move.source, []).extend(move.shards)
+        committed = {self._worker.worker_id, *(m.worker_id for m in self._target.members)}
 
-        def delete(address: str) -> None:
+        def delete(holder: Member) -> None:
             expect = pb.Expect(reshape_id=self._id)
-            request = pb.DeleteShardsRequest(shards=given_up[address], expect=expect)
+            request = pb.DeleteShardsRequest(shards=given_up[holder], expect=expect)
             # The new layout stands without a worker that left it, and Finish sees to the rest.
             with suppress(ElasticLLMError):
-                self._peers.call(address, "DeleteShards", request)
+                if holder.worker_id not in committed:  # no step had to wait for this
+                    commit = peer_pb.CommitRequest(reshape_id=self._id)
+                    self._peers.call(holder.address, "Commit", commit)
+                self._peers.call(holder.address, "DeleteShards", request)
 
         self._each(delete, given_up)

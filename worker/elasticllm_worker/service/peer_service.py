@@ -12,7 +12,6 @@ from elasticllm_proto.v1 import peer_pb2 as pb
 from elasticllm_proto.v1 import worker_pb2
 from elasticllm_proto.v1.peer_pb2_grpc import PeerServicer
 from elasticllm_worker.engine.epoch import Epoch
-from elasticllm_worker.transfer.items import Cargo
 from elasticllm_worker.worker import Worker
 
 Context = grpc.ServicerContext
@@ -48,14 +47,7 @@ class PeerService(PeerServicer):
         return pb.Done()
 
     def Carry(self, request: pb.CarryRequest, context: Context) -> worker_pb2.AppendShardsResponse:
-        cargo = Cargo(list(request.shards), request.source_slots, request.target_slots or None)
-        with self._worker.leased(request.reshape_id) as lease:
-            size = lease.pull(request.source, cargo, staged=request.staged)
-            if request.commit:
-                self._worker.commit(pb.CommitRequest(reshape_id=request.reshape_id))
-            else:  # the holder may fill the buffer unasked once it has this reply
-                self._worker.model.device.wait()
-        return worker_pb2.AppendShardsResponse(bytes_received=size)
+        return worker_pb2.AppendShardsResponse(bytes_received=self._worker.carry(request))
 
     def Commit(self, request: pb.CommitRequest, context: Context) -> pb.Done:
         self._worker.commit(request)

@@ -1,12 +1,16 @@
 """A CPU worker that moves shards as a GPU's does, with shared memory in place of a CUDA handle.
 
-It lists its calls to other workers in the file `$NOTES/PID`. While `$NOTES/tight` exists, no
-transfer fits the buffer at once. A commit that finds `$NOTES/PID.refuse` fails once that is gone.
+It lists its calls to other workers in the file `$NOTES/PID`, and heeds these files beside it:
+
+- `tight`: no transfer fits the buffer at once.
+- `slow`: steps take long, so that requests outlast a reshape.
+- `PID.refuse`: a commit writes to it, waits until it is gone, and fails.
 """
 
 import mmap
 import os
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +18,7 @@ import torch
 
 from elasticllm.cli import main
 from elasticllm.core.errors import UnavailableError
+from elasticllm_worker.engine.runner import Runner
 from elasticllm_worker.peers import Peers
 from elasticllm_worker.reshape.lease import Lease
 from elasticllm_worker.reshape.source import Source
@@ -35,6 +40,7 @@ class SharedBuffer:
 
 def install_hooks(notes):
     set_up, invoke, commit, stop = staged.Staging.__init__, Peers._invoke, Lease.commit, Source.stop
+    forward = Runner.forward
 
     def set_up_enabled(staging, *arguments):
         set_up(staging, *arguments)
@@ -47,6 +53,7 @@ def install_hooks(notes):
 
     def commit_or_refuse(lease, request):
         if (refuse := notes.with_suffix(".refuse")).exists():
+            refuse.write_text("waiting")
             wait_until(lambda: not refuse.exists())
             raise UnavailableError("the commit was refused")
         commit(lease, request)
@@ -54,6 +61,11 @@ def install_hooks(notes):
     def stop_with_a_tail(source):
         wait_until(lambda: source.leader.written_slots or not source.leader.stats().running)
         stop(source)
+
+    def forward_slowly(runner, plan):
+        if notes.with_name("slow").exists():
+            time.sleep(0.2)
+        return forward(runner, plan)
 
     def batches_that_fit(items, capacity):
         if notes.with_name("tight").exists():
@@ -63,6 +75,7 @@ def install_hooks(notes):
     sys.modules["elasticllm_worker.memory.cuda_pages"] = SimpleNamespace(SharedBuffer=SharedBuffer)
     staged.batches, staged.Staging.__init__ = batches_that_fit, set_up_enabled
     Peers._invoke, Lease.commit, Source.stop = note_and_invoke, commit_or_refuse, stop_with_a_tail
+    Runner.forward = forward_slowly
 
 
 if __name__ == "__main__":

@@ -33,6 +33,20 @@ def serving(bench, tiny_llama, notes):
         file.unlink()
 
 
+@pytest.fixture
+def check_output(bench, serving, tiny_llama, notes):
+    """Requests run until it is called."""
+    (notes / "slow").touch()
+    generation = bench.begin(random_prompts(0, 2, 10, 50), greedy(200))
+    generation.wait_for_tokens(1)
+
+    def check():
+        (notes / "slow").unlink()
+        assert_all_greedy(tiny_llama, [generation])
+
+    return check
+
+
 def calls_of(worker, notes):
     return (notes / str(worker.process.pid)).read_text().split()
 
@@ -49,28 +63,24 @@ def test_live_kv_moves_between_any_layouts(bench, serving, tiny_llama, notes, ti
     assert calls & {"Stage", "ExportShards"} == {"Stage"}
 
 
-def test_widening_from_one_worker_pauses_for_one_call(bench, serving, tiny_llama, notes):
-    generation = bench.begin(random_prompts(0, 2, 10, 50), greedy(1000))
-    generation.wait_for_tokens(1)
+def test_widening_from_one_worker_pauses_for_one_call(bench, check_output, notes):
     bench.reshape(2)
     leader, newcomer = (calls_of(worker, notes) for worker in bench.workers[:2])
     assert "Commit" not in leader
     # One for the weights, and one for each round but the tail.
     assert newcomer.count("Stage") == 1 + leader.count("Carry") - 1
-    assert_all_greedy(tiny_llama, [generation])
+    check_output()
 
 
-def test_a_newcomer_takes_its_commit_back_when_another_fails(bench, serving, tiny_llama, notes):
-    generation = bench.begin(random_prompts(0, 2, 10, 50), greedy(1000))
-    generation.wait_for_tokens(1)
+def test_a_newcomer_takes_its_commit_back_when_another_fails(bench, check_output, notes):
     target, (_, willing, failing) = bench.plan(bench.workers), bench.workers
     (refuse := notes / f"{failing.process.pid}.refuse").touch()
     with ThreadPoolExecutor() as threads:
         call = threads.submit(bench.reshape, target)
-        wait_until(lambda: willing.stats().layout == target)
+        wait_until(lambda: willing.stats().layout == target and refuse.read_text())
         refuse.unlink()
     assert isinstance(call.exception(), UnavailableError)
     assert_settled(bench)
     assert bench.reshape(3).to_width == 3
-    assert_all_greedy(tiny_llama, [generation])
+    check_output()
     assert bench.group().preemptions == 0

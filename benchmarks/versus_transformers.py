@@ -16,6 +16,7 @@ from elasticllm import LLM, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Requests = list[tuple[list[int], int]]  # a prompt, and how many tokens to generate
+Run = Callable[[Requests], None]
 
 _rng = random.Random(0)
 BATCH: Requests = [
@@ -24,18 +25,22 @@ BATCH: Requests = [
 SINGLE: Requests = [(_rng.choices(range(49_000), k=64), 64)]
 
 
-def seconds(run: Callable[[Requests], None], requests: Requests, repeats: int = 1) -> float:
-    run([(prompt[:8], 2) for prompt, _ in requests])
-    times = []
+def seconds(runs: list[Run], requests: Requests, repeats: int = 1) -> list[float]:
+    """The median time of each. They take turns, since a shared machine's speed drifts."""
+    for run in runs:
+        run([(prompt[:8], 2) for prompt, _ in requests])
+    times: list[list[float]] = [[] for _ in runs]
     for _ in range(repeats):
-        start = time.perf_counter()
-        run(requests)
-        times.append(time.perf_counter() - start)
-    print(f"{len(requests)} requests: {median(times):.2f} s", file=sys.stderr, flush=True)
-    return median(times)
+        for run, taken in zip(runs, times, strict=True):
+            start = time.perf_counter()
+            run(requests)
+            taken.append(time.perf_counter() - start)
+        latest = ", ".join(f"{taken[-1]:.2f} s" for taken in times)
+        print(f"{len(requests)} requests: {latest}", file=sys.stderr, flush=True)
+    return [median(taken) for taken in times]
 
 
-def time_transformers() -> tuple[float, float]:
+def with_transformers() -> Run:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
 
     def run(requests: Requests) -> None:
@@ -44,27 +49,27 @@ def time_transformers() -> tuple[float, float]:
         lengths = {"min_new_tokens": count, "max_new_tokens": count}
         model.generate(ids.clamp(min=0), attention_mask=ids >= 0, do_sample=False, **lengths)
 
-    return seconds(run, BATCH), seconds(run, SINGLE, 3)
+    return run
 
 
-def time_ours() -> tuple[float, float, float]:
-    options = {"device": "cpu", "skip_tokenizer_init": True, "enable_prefix_caching": False}
-    with LLM(MODEL, max_tensor_parallel_size=2, autoscale=False, **options) as llm:
+def with_ours(llm: LLM) -> Run:
+    def run(requests: Requests) -> None:
+        prompts = [{"prompt_token_ids": prompt} for prompt, _ in requests]
+        fixed = {"temperature": 0, "ignore_eos": True, "detokenize": False}
+        params = [SamplingParams(max_tokens=count, **fixed) for _, count in requests]
+        llm.generate(prompts, params, use_tqdm=False)
 
-        def run(requests: Requests) -> None:
-            prompts = [{"prompt_token_ids": prompt} for prompt, _ in requests]
-            fixed = {"temperature": 0, "ignore_eos": True, "detokenize": False}
-            params = [SamplingParams(max_tokens=count, **fixed) for _, count in requests]
-            llm.generate(prompts, params, use_tqdm=False)
-
-        batch, single = seconds(run, BATCH), seconds(run, SINGLE, 3)
-        llm.reshape(2)
-        return batch, single, seconds(run, BATCH)
+    return run
 
 
 if __name__ == "__main__":
-    batch, single, wide = time_ours()
-    their_batch, their_single = time_transformers()
+    options = {"device": "cpu", "skip_tokenizer_init": True, "enable_prefix_caching": False}
+    with LLM(MODEL, max_tensor_parallel_size=2, autoscale=False, **options) as llm:
+        ours, theirs = with_ours(llm), with_transformers()
+        single, their_single = seconds([ours, theirs], SINGLE, 3)
+        their_batch, batch = seconds([theirs, ours], BATCH)
+        llm.reshape(2)
+        (wide,) = seconds([ours], BATCH)
     print(f"24 requests: {batch:.1f} s against {their_batch:.1f} s, {their_batch / batch:.2f}×")
     print(f"one request: {single:.2f} s against {their_single:.2f} s, {their_single / single:.2f}×")
     print(f"24 requests at width 2: {wide:.1f} s, {batch / wide:.0%} of the speed at width 1")

@@ -6,7 +6,7 @@ from importlib import import_module
 
 import typer
 
-from elasticllm.core.errors import ElasticLLMError
+from elasticllm.core.errors import ElasticLLMError, InvalidArgumentError
 from elasticllm.version import __version__
 
 COMMANDS = (
@@ -40,6 +40,17 @@ def build_app(commands: tuple[str, ...] = COMMANDS) -> typer.Typer:
     return app
 
 
+def _as_typed(error: ElasticLLMError) -> str:
+    """Its message, naming the flag that was typed in place of the field that it sets."""
+    message = str(error)
+    if isinstance(error, InvalidArgumentError) and message.startswith(f"{error.param} "):
+        field, rest = message.split(" ", 1)
+        flag = f"--{field.removesuffix('_s')}".replace("_", "-")  # flags leave out the seconds
+        if any(word.partition("=")[0].replace("_", "-") == flag for word in sys.argv[1:]):
+            return f"{flag} {rest}"
+    return message
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal may know only ASCII
@@ -48,4 +59,4 @@ def main() -> None:
     try:
         build_app(chosen or COMMANDS)(prog_name="elasticllm")
     except ElasticLLMError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {_as_typed(error)}")

@@ -13,7 +13,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from elasticllm.cli import build_app
+from elasticllm.cli import build_app, main
 from elasticllm.core.errors import ElasticLLMError
 from elasticllm.core.options import EngineOptions
 from tests.support.mock_worker import TOKEN, MockFleet, until
@@ -71,6 +71,21 @@ def test_mistakes_fail_before_any_worker_starts():
             with pytest.raises(ElasticLLMError, match=cause):
                 run(*arguments.split())
     assert psutil.Process().children() == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [
+        ("serve m --port 0 --max-tp 1 --widen-after -1", "--widen-after"),
+        ("serve m --port 0 --max-tp 1 --target-ttft=0", "--target-ttft"),
+        ("generate m --prompt a --top_p 2", "--top-p"),
+        ("serve m --port 0 --max-tp 1 --widen-above 0.2", "narrow_below"),
+    ],
+)
+def test_a_refusal_names_the_flag_if_it_was_typed(monkeypatch, arguments, name):
+    monkeypatch.setattr(sys, "argv", ["elasticllm", *arguments.split()])
+    with pytest.raises(SystemExit, match=f"^error: {name} must be"):
+        main()
 
 
 def test_generate_prints_the_answer_of_the_newest_run(tiny_chat_llama, tmp_path):

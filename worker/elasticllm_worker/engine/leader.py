@@ -54,6 +54,8 @@ class Leader:
         self._pauses = 0
         self._stepping = False
         self._busy_since = now  # when the device took up the oldest step in flight
+        self._retired_at = now
+        self._resumed_at: float | None = now  # None from a pause until the engine thread goes on
         self._closed: str | None = None  # the cause
 
     # ---- The engine thread
@@ -77,6 +79,9 @@ class Leader:
                 now = time.monotonic()
                 self._requests.drop_unclaimed(now)
                 step = None if self._pauses else self._scheduler.schedule(now)
+                if self._resumed_at is None and not self._pauses:
+                    self._resumed_at = time.monotonic()
+                    self._changed.notify_all()
                 self._stepping = bool(step) or not wait
                 if wait:
                     self._busy_since = now
@@ -107,7 +112,7 @@ class Leader:
             outcome, now = self._scheduler.retire(step, tokens), time.monotonic()
             self._meter.step(step.plan, now - self._busy_since)
             self._meter.outcome(outcome, now)
-            self._busy_since = now
+            self._busy_since = self._retired_at = now
             send_step(step, outcome, tokens, logprobs, self._requests.streams)
             for sequence, _ in outcome.finished:
                 self._requests.forget(sequence.request_id)
@@ -227,19 +232,29 @@ class Leader:
             self._changed.notify_all()
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
-        """No step is in flight on any member within the block. Requests still come and go."""
+    def paused(self) -> Iterator[float]:
+        """No step is in flight on any member within the block. Requests still come and go.
+
+        It gives the time from which steps were held up.
+        """
         with self._changed:
             self._pauses += 1
+            self._resumed_at, asked_at = None, time.monotonic()
             self._changed.wait_for(lambda: not self._stepping or self._closed)
         try:
             if self._closed:
                 raise UnavailableError(self._closed)
-            yield
+            yield max(asked_at, self._retired_at)
         finally:
             with self._changed:
                 self._pauses -= 1
                 self._changed.notify_all()
+
+    def resumed_at(self) -> float:
+        """After a pause, wait until the next step starts, or would if there were a request."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._resumed_at or self._pauses or self._closed)
+            return self._resumed_at or time.monotonic()
 
     def state(self) -> LeaderState:
         with self.locked():

@@ -82,14 +82,13 @@ class LiveReshape(Reshape):
         moves = None
         try:
             with closing(source):
-                source.stop()
-                start = time.monotonic()
+                start = source.stop()
                 committed = self._copy_tail()
                 state = encode(self._leader.state(), peer_pb.LeaderState) if handing_over else None
                 source.end()
                 self._commit(state, committed)
                 moves = pb.GenerateResponse(moved_to=successor.address)
-                return time.monotonic() - start
+            return (time.monotonic() if handing_over else self._leader.resumed_at()) - start
         finally:
             if handing_over:
                 source.hand_over(moves)

@@ -56,9 +56,9 @@ class Source:
         with self.leader.locked() as scheduler:
             scheduler.hold_prefill = True
 
-    def stop(self) -> None:
-        """Run no step until `close`."""
-        self._stopped.enter_context(self.leader.paused())
+    def stop(self) -> float:
+        """Run no step until `close`. Return when the pause began."""
+        return self._stopped.enter_context(self.leader.paused())
 
     def end(self) -> None:
         """From here on there is no way back: a failure is a lost worker."""

@@ -60,7 +60,7 @@ def install_hooks(notes):
 
     def stop_with_a_tail(source):
         wait_until(lambda: source.leader.written_slots or not source.leader.stats().running)
-        stop(source)
+        return stop(source)
 
     def forward_slowly(runner, plan):
         if notes.with_name("slow").exists():

@@ -17,25 +17,30 @@ TINY = {
 }
 
 
-def claim_models(namespace):
-    """The `restricted` level forbids a hostPath in a pod, but not behind a claim."""
-    size, terms = {"storage": "1Gi"}, {"accessModes": ["ReadOnlyMany"], "storageClassName": ""}
-    volume = {"capacity": size, "hostPath": {"path": os.environ["ELASTICLLM_TEST_MODELS"]}}
-    claim = {"resources": {"requests": size}, "volumeName": namespace}
+def claim(namespace, name, access, source):
+    size, terms = {"storage": "1Gi"}, {"accessModes": [access], "storageClassName": ""}
+    volume = f"{namespace}-{name}"
     apply(
         {
             "apiVersion": "v1",
             "kind": "PersistentVolume",
-            "metadata": {"name": namespace},
-            "spec": terms | volume,
+            "metadata": {"name": volume},
+            "spec": terms | {"capacity": size} | source,
         },
         {
             "apiVersion": "v1",
             "kind": "PersistentVolumeClaim",
-            "metadata": {"name": "models", "namespace": namespace},
-            "spec": terms | claim,
+            "metadata": {"name": name, "namespace": namespace},
+            "spec": terms | {"resources": {"requests": size}, "volumeName": volume},
         },
     )
+    return {"persistentVolumeClaim": {"claimName": name}}
+
+
+def claim_models(namespace):
+    """The `restricted` level forbids a hostPath in a pod, but not behind a claim."""
+    folder = {"hostPath": {"path": os.environ["ELASTICLLM_TEST_MODELS"]}}
+    claim(namespace, "models", "ReadOnlyMany", folder)
 
 
 def manifest(namespace, name, spec):

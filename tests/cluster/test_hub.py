@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.cluster import CONTROL_ADDRESS
+from tests.cluster.served import Served, claim
 from tests.cluster.traffic import Traffic
 
 COMMIT, TOKEN = "c" * 40, "hf_test"
@@ -46,17 +47,42 @@ def hub(chart):
         server.shutdown()
 
 
-def test_a_gated_model_needs_its_token_and_only_the_first_worker_downloads_it(chat, hub):
+def create_from(hub, chat, **spec):
     endpoint = {"name": "HF_ENDPOINT", "value": f"http://{CONTROL_ADDRESS}:{hub.server_port}"}
     template = {"spec": {"containers": [{"name": "worker", "env": [endpoint]}]}}
-    chat.create_tiny(model="org/tiny", modelVolume=None, worker={"podTemplate": template})
+    chat.create_tiny(model="org/tiny", modelVolume=None, worker={"podTemplate": template}, **spec)
+
+
+def store_token(chat):
+    chat.kubectl("create", "secret", "generic", "hub", f"--from-literal=token={TOKEN}")
+    return {"name": "hub"}
+
+
+def test_a_gated_model_needs_its_token_and_only_the_first_worker_downloads_it(chat, hub):
+    create_from(hub, chat)
     assert "gated" in chat.wait_for_reason("Degraded", "ModelNotFound")
 
-    chat.kubectl("create", "secret", "generic", "hub", f"--from-literal=token={TOKEN}")
-    chat.patch(hubTokenSecret={"name": "hub"})
+    chat.patch(hubTokenSecret=store_token(chat))
     status = chat.settle([1])
     assert status["revision"] == COMMIT
     with Traffic(status["url"]):
         chat.patch(replicas={"min": 2})
         chat.settle([1, 1])
+    assert hub.downloads.count("model.safetensors") == 1
+
+
+def test_two_resources_with_one_cache_volume_download_a_model_once(chat, hub):
+    # It belongs to root, as a new disk does. Unlike a hostPath, a local volume heeds fsGroup.
+    folder = Path(os.environ["ELASTICLLM_TEST_MODELS"]).with_name(chat.namespace)
+    folder.mkdir(0o755)
+    any_node = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]}
+    source = {
+        "local": {"path": str(folder)},
+        "nodeAffinity": {"required": {"nodeSelectorTerms": [any_node]}},
+    }
+    volume = claim(chat.namespace, "hub-cache", "ReadWriteMany", source)
+    token = store_token(chat)
+    for served in (chat, Served(chat.namespace, "other")):
+        create_from(hub, served, cacheVolume=volume, hubTokenSecret=token)
+        served.settle([1])
     assert hub.downloads.count("model.safetensors") == 1

@@ -17,8 +17,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
+from math import nan
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +40,8 @@ SHAPES["tiny"] = SHAPES["llama-3.2-1b"] | {"hidden_size": 32, "intermediate_size
 SHAPES["tiny"] |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 TEN = ["llama-3-8b"] * 4 + ["llama-3.2-3b"] * 2 + ["llama-3.2-1b"] * 4  # They take 81 GiB.
 ZIPF, TARGET_SHARE, TARGET_TTFT_S, TARGET_TPOT_S = 1.2, 0.95, 2.0, 0.1
-CONTEXT = 16384  # It holds the conversation trace's longest request.
+CONTEXT = 8192  # It holds the longest request that the highest rate takes from the trace.
+STEP = 2048  # A shorter step needs fewer activations, and so leaves room for other models.
 # One request of this length needs most of a device, so that no two models share one.
 ENDLESS_CONTEXT = 1 << 20
 
@@ -246,25 +249,49 @@ class OneAtATime:
 async def replay(
     http: httpx.AsyncClient, rows: list[Row], names: list[str], seconds: float, *, swaps: bool
 ) -> bool:
-    """Spread the rows over `seconds`. Tell whether none failed, and enough met the targets."""
+    """Spread the rows over `seconds`. Tell whether none failed, and enough met the targets.
+
+    It sends no more once that cannot be.
+    """
     gate, start = OneAtATime(), time.perf_counter()
     weights = [rank**-ZIPF for rank in range(1, len(names) + 1)]
     models = random.Random(1).choices(names, weights, k=len(rows))
+    outcomes, firsts, running = Counter[str](), [], set[asyncio.Task[None]]()
 
-    async def send(row: Row, model: str) -> bool | None:
-        due = start + seconds * row.arrival_s / rows[-1].arrival_s
-        await asyncio.sleep(due - time.perf_counter())
-        with suppress(httpx.HTTPError):
+    async def send(row: Row, model: str, due: float) -> None:
+        try:
             async with gate.turn(model) if swaps else nullcontext():
                 first, last = await ask(http, model, row.input_tokens, row.output_tokens)
-            is_fluent = last - first <= TARGET_TPOT_S * (row.output_tokens - 1)
-            return first - due <= TARGET_TTFT_S and is_fluent
-        return None
+        except httpx.HTTPError:
+            outcomes["failed"] += 1
+            return
+        firsts.append(first - due)
+        is_slow = last - first > TARGET_TPOT_S * (row.output_tokens - 1)
+        outcomes["late" if first - due > TARGET_TTFT_S else "slow" if is_slow else "in time"] += 1
 
-    results = await asyncio.gather(*map(send, rows, models))
-    failed, share = results.count(None), results.count(True) / len(rows)
-    print(f"  {len(rows) / seconds:g}/s: {failed} failed, {share:.1%} met the targets", flush=True)
-    return not failed and share >= TARGET_SHARE
+    def is_lost() -> bool:
+        misses = outcomes["late"] + outcomes["slow"]
+        return bool(outcomes["failed"]) or 1 - misses / len(rows) < TARGET_SHARE
+
+    for row, model in zip(rows, models, strict=True):
+        due = start + seconds * row.arrival_s / rows[-1].arrival_s
+        if not swaps:
+            await asyncio.sleep(due - time.perf_counter())
+        else:  # An idle swapper only keeps its last model, so that time is skipped.
+            if running:
+                _, running = await asyncio.wait(running, timeout=due - time.perf_counter())
+            if (idle_s := due - time.perf_counter()) > 0:
+                start, due = start - idle_s, due - idle_s
+        if is_lost():
+            break
+        running.add(asyncio.create_task(send(row, model, due)))
+    await asyncio.gather(*running)
+    print(
+        f"  {len(rows) / seconds:g}/s: {dict(outcomes)} of {len(rows)} requests, with a median of "
+        f"{statistics.median(firsts or [nan]):.2f} s to the first token",
+        flush=True,
+    )
+    return not is_lost()
 
 
 async def many(bench: Bench) -> None:
@@ -277,15 +304,18 @@ async def many(bench: Bench) -> None:
             continue
         context, highest = ENDLESS_CONTEXT if swaps else CONTEXT, 0.0
         members = {name: bench.member(bench.model(by_name[name]), context, 10) for name in names}
-        async with bench.pool(members, deviceMemory="40GiB", hostCache="84GiB") as http:
+        for member in () if swaps else members.values():
+            member["engine"]["maxNumBatchedTokens"] = STEP
+            member["autoscaling"]["targetTpotSeconds"] = TARGET_TPOT_S
+        async with bench.pool(members, deviceMemory="40GiB", hostCache="84GiB", spares=3) as http:
             for name in names:
                 print(f"  {name} loaded in {await first_token_s(http, name):.1f} s", flush=True)
-            for rate in rates:
+            for rate in sorted(rates, reverse=True):
                 await come_to_rest(http, dict.fromkeys(names, "parked"))
                 rows = read_trace(options.trace, limit=round(rate * options.seconds))
-                if not await replay(http, rows, names, options.seconds, swaps=swaps):
+                if await replay(http, rows, names, options.seconds, swaps=swaps):
+                    highest = rate
                     break
-                highest = rate
         print(
             f"{'one at a time' if swaps else 'the pool'}: {highest:g} requests a second", flush=True
         )

@@ -18,6 +18,7 @@ from elasticllm_proto.v1 import worker_pb2 as pb
 _MESSAGE_BYTES = 128 << 10  # so that the engine starts on a large batch before all of it is sent
 
 GapListener = Callable[[float], None]
+Call = grpc.aio.StreamStreamCall[pb.GenerateRequest, pb.GenerateResponse]
 
 
 class LeaderStream:
@@ -43,6 +44,8 @@ class LeaderStream:
         self._unsent: dict[str, Sample] = {}
         self._aborted: list[str] = []
         self._to_send = asyncio.Event()
+        self._call: Call | None = None
+        self._is_recalled = False
 
     def add(self, sample: Sample) -> None:
         request_id = sample.request.request_id
@@ -56,9 +59,23 @@ class LeaderStream:
             self._aborted.append(request_id)
             self._to_send.set()
 
-    async def run(self) -> pb.GenerateResponse:
-        """Return the message that names the next leaders, or raise why the stream had none."""
-        call = self._connection.stub.Generate(metadata=self._connection.metadata)
+    def recall(self) -> None:
+        """End the call, so that the leader drops its samples.
+
+        Aborts would not do, as late tokens could then reach a sample that has been sent anew.
+        """
+        self._is_recalled = True
+        if self._call:
+            self._call.cancel()
+
+    async def run(self) -> pb.GenerateResponse | None:
+        """Return the message that names the next leaders, or None after a recall.
+
+        If the stream ends in any other way, it raises the cause.
+        """
+        if self._is_recalled:
+            return None
+        call = self._call = self._connection.stub.Generate(metadata=self._connection.metadata)
         sender = asyncio.create_task(self._send(call))
         sender.add_done_callback(lambda _: _fault(sender) and call.cancel())
         try:
@@ -72,6 +89,8 @@ class LeaderStream:
         except asyncio.CancelledError:
             if fault := _fault(sender):
                 raise fault from None
+            if self._is_recalled and not ((task := asyncio.current_task()) and task.cancelling()):
+                return None
             raise
         finally:
             sender.cancel()
@@ -80,9 +99,7 @@ class LeaderStream:
     async def close(self) -> None:
         await self._connection.close()
 
-    async def _send(
-        self, call: "grpc.aio.StreamStreamCall[pb.GenerateRequest, pb.GenerateResponse]"
-    ) -> None:
+    async def _send(self, call: Call) -> None:
         with suppress(grpc.RpcError, asyncio.InvalidStateError):  # the reading side reports it
             while True:
                 await self._to_send.wait()

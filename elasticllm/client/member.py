@@ -12,6 +12,7 @@ from elasticllm.client.generation import Generation, Job
 from elasticllm.client.model import Model
 from elasticllm.client.status import describe
 from elasticllm.core.errors import ElasticLLMError
+from elasticllm.core.pool.lead import Progress, lead_of
 from elasticllm.core.stats import ModelInfo
 
 
@@ -37,11 +38,22 @@ class MemberClient(Client):
         self.directory.serves_us = lambda s: s.lodging is not None and s.lodging.member == name
         self.used_at = 0.0
         self.expected: ModelInfo | None = None
-        self._on_demand = on_demand
+        self.target_tpot_s = 0.0
+        self._on_demand = self.router.on_recalled = on_demand
 
     @property
     def sent(self) -> int:
         return len(self.router.placed)
+
+    @property
+    def lead_s(self) -> float:
+        if self._model_waiters:
+            return 0.0
+        requests = (
+            Progress(len(sample.tokens), sample.first_token_at or 0, sample.last_token_at or 0)
+            for sample in (*self.router.held, *self.router.placed)
+        )
+        return lead_of(requests, self.target_tpot_s, time.monotonic())
 
     async def wait_for_model(self, timeout: float | None = None) -> Model:
         """A model that has served before needs no group for a prompt to be checked."""
@@ -66,6 +78,9 @@ class MemberClient(Client):
         self.router.waits = waits
         if is_open and was_closed:
             self.router.review()
+
+    def recall(self) -> None:
+        self.router.recall()
 
     def refuse_held(self, error: ElasticLLMError) -> None:
         self._fail_waiters(error)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from math import inf
 
 from elasticllm.client.directory import Directory
@@ -38,11 +38,10 @@ class Router:
     ) -> None:
         self.held: dict[Sample, None] = {}  # those that wait for a group, oldest first
         self.resumes = 0
-        self.is_closed = (
-            False  # A pool holds the requests of a model that sleeps, or must make way.
-        )
+        self.is_closed = False  # A pool holds the requests of a model that sleeps or makes way.
         self.waits = ""  # why the pool gives the model no group
         self.on_token_gap: GapListener | None = None
+        self.on_recalled: Callable[[], None] = lambda: None
         self._directory = directory
         self._models = models
         self._token = token
@@ -64,6 +63,11 @@ class Router:
             if self.held or not self._place(sample):
                 self.held[sample] = None
                 self._directory.hurry()
+
+    def recall(self) -> None:
+        """Take all samples back from their leaders. They go on once they can be placed again."""
+        for stream in self._streams.values():
+            stream.recall()
 
     def review(self) -> None:
         """Place what can be placed now, and fail what has waited too long."""
@@ -220,6 +224,10 @@ class Router:
             finally:
                 del self._streams[stream.address]
                 self._directory.distrust(stream.address)
+            if last is None:
+                self._hold_again(list(stream.samples.values()))
+                self.on_recalled()
+                return
             for leader in {last.moved_to, *last.moved_elsewhere.values()}:
                 self._directory.introduce(leader)
             for request_id, sample in stream.samples.items():
@@ -277,12 +285,14 @@ class Router:
         self._resume(samples, error)
 
     def _resume(self, samples: list[Sample], cause: ElasticLLMError) -> None:
-        resumed = [sample for sample in samples if not sample.finish_reason]
-        for sample in resumed:
-            self._trials.end(sample)
-            sample.waiting_since = time.monotonic()
-        if resumed:
+        if resumed := [sample for sample in samples if not sample.finish_reason]:
             log.warning("resuming requests=%d cause=%r", len(resumed), str(cause))
         self.resumes += len(resumed)
-        self.held = dict.fromkeys(resumed) | self.held
+        self._hold_again(resumed)
+
+    def _hold_again(self, samples: list[Sample]) -> None:
+        for sample in samples:
+            self._trials.end(sample)
+            sample.waiting_since = time.monotonic()
+        self.held = dict.fromkeys(samples) | self.held
         self.review()

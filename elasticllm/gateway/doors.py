@@ -62,6 +62,7 @@ class DoorsService(DoorsServicer):
                 held=client.held,
                 sent=client.sent,
                 used_at=client.used_at,
+                lead_s=client.lead_s,
                 problem=self._problems[name],
             )
             for name, client in self._clients.items()
@@ -86,12 +87,14 @@ class DoorsService(DoorsServicer):
             if is_edited and not door.is_leaving:
                 document = json.loads(door.document)
                 self._problems[name] = self._members.welcome(name, document, client)
-            client.expected = door.expected
+            client.expected, client.target_tpot_s = door.expected, door.target_tpot_s
             for address in set(before.addresses if before else ()).difference(door.addresses):
                 client.notice(address)
             if not before or (before.changes, before.is_open) != (door.changes, door.is_open):
                 client.notice()
             client.set_open(door.is_open, door.waits)
+            if door.is_recalled:
+                client.recall()
         self._members.route(staying)
         self._version, self._told = order.version, json.loads(order.status)
         self.front.is_healthy = True

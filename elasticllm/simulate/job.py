@@ -1,5 +1,7 @@
 """A simulated request, and the work that a step does on a batch of them."""
 
+from elasticllm.core.pool.lead import Progress
+
 # A step's tokens, its rows of logits, and its sequences of one token. Then come the `context` and
 # the `pairs` that StepCosts.seconds takes.
 Work = tuple[int, int, int, int, int]
@@ -26,3 +28,6 @@ class Job:
         self.started_at = self.first_at = self.last_at = -1.0
         self.longest_gap = 0.0
         self.is_decoding = False  # If it is, it has been decoding since `last_at`.
+
+    def progress(self, last_at: float) -> Progress:
+        return Progress(self.length - self.prompt, self.first_at, last_at)

@@ -2,12 +2,13 @@
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import ceil, inf, sqrt
 
 from elasticllm.core.layout import Layout
 from elasticllm.core.meter import Meter
+from elasticllm.core.pool.lead import Progress
 from elasticllm.core.stats import GroupStats, ReshapeReport
 from elasticllm.simulate.counting import CountingBatcher
 from elasticllm.simulate.job import Job, Work
@@ -185,6 +186,20 @@ class Leader:
         while self.inbox:
             self._take(self.inbox.popleft())
         return self.batcher.jobs()
+
+    def progress(self) -> Iterator[Progress]:
+        self.settle()
+        for job in (*self.batcher.jobs(), *self.inbox):
+            yield job.progress(self._stepped_at if job.is_decoding else job.last_at)
+
+    def give_back(self) -> Sequence[Job]:
+        """Give up all jobs, and go on without them."""
+        jobs, capacity = self.jobs(), self.batcher.stats().kv_blocks_total
+        self.resize(0)
+        for job in jobs:
+            self.batcher.remove(job)
+        self.resize(capacity)
+        return jobs
 
     def close(self) -> Sequence[Job]:
         """Give up all jobs."""

@@ -1,11 +1,12 @@
 """The gateway and its client: they admit requests, and route them on stats that are a poll old."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from math import inf
 
 from elasticllm.client.groups import Group, choose_group
+from elasticllm.core.pool.lead import Progress
 from elasticllm.gateway.options import GatewayOptions
 from elasticllm.simulate.demand import Demand
 from elasticllm.simulate.job import Job
@@ -71,8 +72,18 @@ class Traffic:
                 self._ledger.refuse(job, 503, "no worker came to widen its group in time")
 
     def refuse_overdue(self, now: float) -> None:
-        while self.held and self.held[0].arrival < now - self._limits.wait_timeout:
+        overdue = now - self._limits.wait_timeout
+        while self.held and max(self.held[0].arrival, self.held[0].last_at) < overdue:
             self._ledger.refuse(self.held.pop(0), 503, "its model got no device in time")
+
+    def recall(self) -> None:
+        """Take all jobs back from the leaders, and hold them."""
+        self.held[:0] = [job for leader in self._leaders.values() for job in leader.give_back()]
+
+    def progress(self) -> Iterator[Progress]:
+        yield from (job.progress(job.last_at) for job in self.held)
+        for leader in self._leaders.values():
+            yield from leader.progress()
 
     def resume(self, jobs: Iterable[Job], now: float) -> None:
         """Send again the jobs whose group has ended, and their KV with it."""

@@ -23,11 +23,12 @@ from tests.chaos.load import Load, save_model
 
 # Two of the narrow models fit on a device. The host cache cannot hold all four.
 POOL = {"device": "cpu", "devices": {"max": 2}, "deviceMemory": "12MiB", "hostCache": "8MiB"}
+PAUSES = {"autoscaling": {"narrowAfterSeconds": 1, "targetTpotSeconds": 5}}
 MEMBERS = {
-    "llama": {"tensorParallel": {"min": 2}},
+    "llama": PAUSES | {"tensorParallel": {"min": 2}},
     "qwen3": {"priority": 1},
-    "qwen3_5_moe": {},
-    "gemma4_moe": {},
+    "qwen3_5_moe": PAUSES,
+    "gemma4_moe": PAUSES,
 }
 USUAL = {
     "engine": {"maxModelLen": 256, "maxNumBatchedTokens": 64},

@@ -104,6 +104,47 @@ def test_a_low_priority_waits_says_for_whom_and_gets_its_turn():
     assert high.longest_wait_s <= TURN_S + 2 * REQUEST_S + 2
 
 
+def one_streaming(**settings):
+    """The stream outlasts the test, unless it is paused."""
+    world = World([Model("a", **settings), Model("b")], 1)
+    world.models["a"].held = [0]
+    world.run(3).models["a"].running = [1000]
+    world.models["b"].is_asked = True
+    return world.run(2)
+
+
+def test_streams_that_are_ahead_of_their_target_pause_for_a_request():
+    world = one_streaming(lead_s=5)
+    assert [action.reason for action in world.done(Park)] == [
+        "its streams can wait for 5.0 s, and requests wait for b"
+    ]
+    assert world.models["b"].serves
+    world.models["b"].lead_s = 5
+    since = world.now
+    assert not world.run(3).done(Place, since + 1)
+    assert [action.model for action in world.run(1).done(Place, since + 1)] == ["a"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"lead_s": 1},
+        *({"lead_s": 5, key: 1} for key in ("refill_s", "priority", "min_replicas")),
+    ],
+)
+def test_other_streams_do_not_pause(settings):
+    assert not one_streaming(**settings).done(Park)
+
+
+def test_a_large_model_makes_way_alone_although_a_small_one_was_used_longer_ago():
+    world = World([Model("small", size=15), Model("large", size=60), Model("new", size=60)], 1)
+    for model in world.models.values():
+        model.held = [world.now]
+        world.run(REQUEST_S + 3)
+    assert [action.model for action in world.done(Park)] == ["large"]
+
+
 def test_small_models_share_a_device_and_pages_go_to_the_one_that_needs_them():
     a, b, c = (busy(name, size=20) for name in "abc")
     world = World([a, b, c], 1).run(5)
@@ -213,10 +254,13 @@ def shake(world, rng):
             model.load, model.cache = rng.choice([0, 0.1, 0.6]), rng.choice([0, 0, 30])
 
 
+@pytest.mark.parametrize("lead_s", [0, 4])
 @pytest.mark.parametrize("seed", SEEDS)
-def test_under_any_load_minimums_hold_and_nobody_starves(seed):
+def test_under_any_load_minimums_hold_and_nobody_starves(seed, lead_s):
     world = random_world(rng := random.Random(seed)).run(3)
     models = list(world.models.values())
+    for model in models[::2]:
+        model.lead_s = lead_s
     for _ in range(8):
         shake(world, rng)
         for _ in range(rng.randint(1, 40)):

@@ -31,6 +31,9 @@ class Model:
     rate: int = 1
     load: float = 0.0
     cache: int = 0  # what its requests would take beyond its floor
+    lead_s: float = 0.0  # how long its streams could stand still, once they run
+    refill_s: float = 0.0
+    paused_at: float | None = None
     seats: list[Seat] = field(default_factory=list)
     held: list[float] = field(default_factory=list)  # when each came
     running: list[float] = field(default_factory=list)  # when each ends
@@ -52,7 +55,12 @@ class Model:
     def serves(self):
         return any(seat.device and seat.group for seat in self.seats)
 
-    def tenant(self):
+    def lead(self, now):
+        if self.paused_at is not None and not self.is_asked:
+            return max(0.0, self.paused_at + self.lead_s - now)
+        return self.lead_s if self.running and not self.held else 0.0
+
+    def tenant(self, now):
         spec = Spec(
             engine=EngineOptions(model=self.name), min_replicas=self.min_replicas, max_replicas=8
         )
@@ -61,6 +69,8 @@ class Model:
             seats=tuple(self.seats),
             requests=len(self.held) + len(self.running),
             held=len(self.held),
+            lead_s=self.lead(now),
+            refill_s=self.refill_s,
             shape=self.shape,
             floor=self.floor,
             weight_bytes=self.size or 50,
@@ -110,7 +120,7 @@ class World:
             seen = PoolView(
                 now=self.now,
                 devices=tuple(replace(d, is_ready=ready[name]) for name, d in self.devices.items()),
-                tenants=tuple(model.tenant() for model in self.models.values()),
+                tenants=tuple(model.tenant(self.now) for model in self.models.values()),
             )
             self.sharing = share(self.spec, seen, self.sharing.history)
             for action in self.sharing.actions:
@@ -134,7 +144,7 @@ class World:
             model.longest_wait_s = max(model.longest_wait_s, self.now - model.held[0])
         if model.serves and model.name not in self.sharing.closed:
             model.running += [self.now + REQUEST_S] * len(model.held)
-            model.held = []
+            model.held, model.paused_at = [], None
         model.work_s += model.load * bool(model.running)
 
     def _apply(self, action):
@@ -153,7 +163,10 @@ class World:
                     replace(s, leaving=s.leaving or s.name == action.seat) for s in seats
                 ]
             case Park():
-                assert not model.running, "a stream would be cut"
+                if model.running:
+                    assert model.lead_s, "a stream would miss its target"
+                    model.held += [self.now] * len(model.running)
+                    model.running, model.paused_at = [], self.now
                 assert not model.min_replicas, "a minimum would be broken"
                 model.seats = [
                     replace(seat, device=None, last_device=seat.device, leaving=False)

@@ -92,7 +92,8 @@ class RemoteDoor:
     def __init__(self, name: str, links: Mapping[str, _Link]) -> None:
         self.used_at = 0.0
         self.expected: ModelInfo | None = None
-        self.document = ""
+        self.document, self.target_tpot_s = "", 0.0
+        self._is_recalled = False
         self._name, self._links = name, links
         self._is_open, self._waits, self._refusal, self._changes = True, "", "", 0
 
@@ -103,6 +104,17 @@ class RemoteDoor:
     @property
     def sent(self) -> int:
         return sum(state.sent for state in self._states())
+
+    @property
+    def lead_s(self) -> float:
+        now = time.monotonic()
+        leads = (
+            state.lead_s - (now - link.heard_at)
+            for link in self._links.values()
+            if link.is_present and (state := link.states.get(self._name))
+            if state.held or state.sent
+        )
+        return max(0.0, min(leads, default=0.0))
 
     @property
     def problem(self) -> Problem | None:
@@ -116,6 +128,10 @@ class RemoteDoor:
 
     def set_open(self, is_open: bool, waits: str) -> None:
         self._is_open, self._waits, self._refusal = is_open, waits, ""
+        self._is_recalled = False
+
+    def recall(self) -> None:
+        self._is_recalled = True
 
     def refuse_held(self, error: ElasticLLMError) -> None:
         self._refusal = str(error)
@@ -134,6 +150,8 @@ class RemoteDoor:
             refusal=self._refusal,
             expected=self.expected,
             changes=self._changes,
+            is_recalled=self._is_recalled,
+            target_tpot_s=self.target_tpot_s,
         )
 
     def _states(self) -> list[DoorState]:

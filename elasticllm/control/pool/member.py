@@ -27,6 +27,7 @@ class Door(Protocol):
 
     used_at: float  # when a request last came, in Unix time
     expected: ModelInfo | None  # what the next group will serve, if that is known
+    target_tpot_s: float  # It is 0 if the member has none.
 
     @property
     def held(self) -> int:
@@ -37,11 +38,18 @@ class Door(Protocol):
         """So many requests are with a leader."""
 
     @property
+    def lead_s(self) -> float:
+        """So long could all requests do without a token, and still keep their target."""
+
+    @property
     def is_shut(self) -> bool:
         """No request that the pool has not counted can be on its way to a leader."""
 
     def set_open(self, is_open: bool, waits: str) -> None:
         """A closed door holds new requests. `waits` explains a wait that lasts too long."""
+
+    def recall(self) -> None:
+        """Hold the requests that are with a leader, too. Call it after closing the door."""
 
     def refuse_held(self, error: ElasticLLMError) -> None: ...
 
@@ -109,7 +117,7 @@ class RunningMember:
             block_bytes=model.block_bytes if model else 0,
         )
         # The door's count is exact, and the leaders' stats are a moment old.
-        return replace(tenant, requests=self.door.held + self.door.sent)
+        return replace(tenant, requests=self.door.held + self.door.sent, lead_s=self.door.lead_s)
 
     def place(self, name: str, device: str) -> None:
         seat = self.seats.all[name]
@@ -137,7 +145,10 @@ class RunningMember:
         problem = self.problem(pool)
         why = problem.message if problem else waits
         self.door.expected = self.status.model
+        self.door.target_tpot_s = self.member.spec.autoscaling.target_tpot_s or 0.0
         self.door.set_open(not (is_closed or self.seats.has_sleepers), why)
+        if self.seats.is_going_to_sleep:
+            self.door.recall()
         if problem and not self.status.groups:
             is_tried = is_serving and problem.reason in _LASTING
             if is_tried or problem != self.status.degraded:

@@ -70,6 +70,13 @@ class Seats:
     def has_sleepers(self) -> bool:
         return any(seat.group and not seat.is_up for seat in self.all.values())
 
+    @property
+    def is_going_to_sleep(self) -> bool:
+        """The pool has taken all its devices, and some process has yet to leave one."""
+        seats = self.all.values()
+        is_parked = not any(seat.device for seat in seats)
+        return is_parked and any(seat.loan and seat.loan.charged for seat in seats)
+
     def fellows(self, seat: SeatState) -> Sequence[SeatState]:
         """Return the seats of this one's group, itself included."""
         return [s for s in self.all.values() if s is seat or (s.group and s.group == seat.group)]

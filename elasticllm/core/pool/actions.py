@@ -24,7 +24,7 @@ class Reclaim:
 
 @dataclass(frozen=True, kw_only=True)
 class Park:
-    """Take all the model's workers off their devices. No request of its runs."""
+    """Take all the model's workers off their devices. Any open request is held until it is back."""
 
     model: str
     reason: str

@@ -51,6 +51,7 @@ class Board:
         self.actions: tuple[PoolAction, ...] = ()
         self.reclaimed: frozenset[str] = frozenset()  # the seats that were told to go in this round
         self.parked: frozenset[str] = frozenset()
+        self.has_paused = False
         self.closed: dict[str, str] = {}
         self.refuges: dict[str, str] = {}  # where each moving seat is to go
 
@@ -113,6 +114,10 @@ class Board:
     def close(self, tenant: Tenant, reason: str) -> None:
         self.closed = self.closed | {tenant.name: reason}
         _remove(self.future, tenant)
+
+    def pause(self, tenant: Tenant, reason: str) -> None:
+        self.park(tenant, reason)
+        self.has_paused = True
 
     def park(self, tenant: Tenant, reason: str) -> None:
         others = (action for action in self.actions if action.model != tenant.name)

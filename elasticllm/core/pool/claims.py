@@ -54,7 +54,8 @@ def find_claims(board: Board) -> list[Claim]:
         priority = 0 if claim.is_starved else claim.tenant.member.priority
         held = len(claim.tenant.placed) if claim.need is Need.GROWTH else 0
         is_idle = not claim.tenant.requests
-        return claim.need, not claim.is_starved, -priority, is_idle, -claim.waited_s, held
+        urgency = claim.tenant.lead_s if claim.need is Need.REQUESTS else 0.0, -claim.waited_s
+        return claim.need, not claim.is_starved, -priority, is_idle, *urgency, held
 
     settled = {e.seat.name for own in board.present.values() for e in own if e.is_new}
     claims: list[Claim] = []

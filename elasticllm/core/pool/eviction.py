@@ -18,6 +18,10 @@ TURN_S = 10.0
 # It waits longer before it closes one of its own priority.
 NARROW_AFTER_S = 3.0
 PATIENCE_S = 5.0
+# A paused model asks for its device back when it has this little lead, which a wake-up uses up.
+DUE_S = 0.8
+PAUSE_MARGIN_S = 1.5  # A model pauses only for one that has this much less lead.
+REFILL_WEIGHT = 6.0  # Computing its KV again uses up its lead, and slows its neighbours too.
 
 
 class Way(IntEnum):
@@ -25,8 +29,9 @@ class Way(IntEnum):
     PARK = 2  # It is idle, and as narrow as it can be.
     MOVE = 3  # Another device has room for it.
     NARROW = 4  # It can do with a worker fewer.
-    CLOSE = 5  # Its new requests are held, and it is parked when the others have ended.
-    QUEUE = 6  # It will be closed once it has had its turn.
+    PAUSE = 5  # Its streams are ahead of their target, so they can stand still while it is parked.
+    CLOSE = 6  # Its new requests are held, and it is parked when the others have ended.
+    QUEUE = 7  # It will be closed once it has had its turn.
 
 
 class Harm(NamedTuple):
@@ -55,9 +60,13 @@ def make_room(
         ways = [(way, each) for each in others if (way := _way_out(board, each, claim))]
         if not ways:
             return None
-        way, victim = min(ways, key=lambda pair: harm(board, *pair))
-        evict(board, way, victim, claim.why)
-        evicted.append((way, victim))
+        # The last of those that must go is taken first, as it may make room enough by itself.
+        for choice in sorted(ways, key=lambda pair: harm(board, *pair)):
+            others.remove(choice[1])
+            if fits((*others, comer), device.memory, most_load):
+                break
+        evict(board, *choice, claim.why)
+        evicted.append(choice)
 
 
 def harm(board: Board, way: Way, victim: Occupant) -> Harm:
@@ -78,6 +87,8 @@ def evict(board: Board, way: Way, victim: Occupant, why: str) -> None:
         board.reserve(refuge.name, victim)
     elif way is Way.NARROW:
         board.reclaim(victim, f"it gives up {device}, because {why}")
+    elif way is Way.PAUSE:
+        board.pause(tenant, f"its streams can wait for {tenant.lead_s:.1f} s, and {why}")
     elif way is Way.CLOSE and tenant.requests == tenant.held and tenant.is_steady:
         board.park(tenant, f"it has had its turn, and {why}")
     elif way is Way.CLOSE:
@@ -129,6 +140,8 @@ def _way_out(board: Board, occupant: Occupant, claim: Claim) -> Way | None:
         return Way.MOVE
     if claim.need is Need.GROWTH or _is_pinned(board, tenant):
         return None
+    if _may_pause(board, occupant, claim):
+        return Way.PAUSE
     since = board.history.tenancies[tenant.name].serving_since
     has_had_turn = since is not None and board.seen.now - since >= TURN_S
     lead = claim.tenant.member.priority - tenant.member.priority
@@ -136,6 +149,17 @@ def _way_out(board: Board, occupant: Occupant, claim: Claim) -> Way | None:
     if claim.need is Need.MINIMUM or (is_due and has_had_turn):
         return Way.CLOSE
     return Way.QUEUE if is_due else None
+
+
+def _may_pause(board: Board, occupant: Occupant, claim: Claim) -> bool:
+    """Only one narrowest group with a host copy comes back soon enough."""
+    victim, rival = occupant.tenant, claim.tenant
+    hosts = {d.host for d in board.seen.devices if any(s.device == d.name for s in victim.placed)}
+    is_quick = victim.is_steady and len(victim.placed) <= victim.floor and hosts <= victim.cached_on
+    has_right = claim.is_starved or rival.member.priority >= victim.member.priority
+    spare_s = victim.lead_s - PAUSE_MARGIN_S - REFILL_WEIGHT * victim.refill_s
+    is_worth_it = rival.lead_s <= min(DUE_S, spare_s)
+    return is_quick and has_right and is_worth_it
 
 
 def _may_narrow(board: Board, occupant: Occupant, claim: Claim) -> bool:

@@ -47,6 +47,8 @@ class DoorOrder:
     refusal: str
     expected: ModelInfo | None
     changes: int
+    is_recalled: bool
+    target_tpot_s: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +65,7 @@ class DoorState:
     held: int
     sent: int
     used_at: float
+    lead_s: float
     problem: Problem | None
 
 

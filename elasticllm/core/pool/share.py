@@ -61,7 +61,7 @@ def share(spec: PoolSpec, seen: PoolView, earlier: PoolHistory) -> Sharing:
         board = outcome.board
         if outcome.awaited:
             waiting.setdefault(name, (claim, outcome.awaited))
-    lacking = max(lacking, _relieve_crowding(board), bool(board.closed))
+    lacking = max(lacking, _relieve_crowding(board), bool(board.closed), board.has_paused)
 
     active = [tenant for tenant in seen.tenants if tenant.requests or tenant.minimum]
     need = max(supply.count_devices(board, active), lacking and len(board.devices) + lacking)

@@ -45,6 +45,8 @@ class Tenant:
     requests: int = 0  # all that are open, the held ones included
     held: int = 0  # those that a gateway holds, because no group may take them
     used_at: float = 0.0  # when a request was last open, if that may have been between two looks
+    lead_s: float = 0.0  # Its requests could do without a token for so long, and still be in time.
+    refill_s: float = 0.0  # It would take about so long to compute its requests' KV again.
     shape: tuple[int, ...] = ()  # the widths that its controller wants
     floor: int = 1  # the narrowest width at which it fits
     least_width: int = 1  # the narrowest width that holds its longest live request
@@ -122,8 +124,11 @@ def tenant_of(
     # Its floor holds one request of the greatest length, so that sharing never refuses a request.
     fewest = min(blocks[0], model.cache.blocks_needed(model.max_model_len))
     wanted = max((max(each.kv_blocks_used, each.kv_blocks_wanted) for each in stats), default=0)
+    cached = sum(each.kv_blocks_used for each in stats) * model.block_size
+    computed = sum(each.totals.computed_tokens for each in stats)
     return replace(
         tenant,
+        refill_s=computed and tenant.work_s * cached / computed,
         floor=limits.floor,
         least_width=next(holding, limits.floor),
         weight_bytes=model.weight_bytes,

@@ -6,6 +6,7 @@ from math import inf
 from weakref import WeakKeyDictionary
 
 from elasticllm.core.policy.reasons import Reason
+from elasticllm.core.pool.lead import lead_of
 from elasticllm.core.pool.view import Seat, Tenant, tenant_of
 from elasticllm.core.spec import Group, Problem, Status
 from elasticllm.simulate.leader import Leader
@@ -82,6 +83,14 @@ class Lodger(Resident):
             self._tenant = self._describe()
         return self._tenant
 
+    def tenant_with_lead(self, now: float) -> Tenant:
+        target = self.own.member.spec.autoscaling.target_tpot_s
+        if not (target and self.traffic.open_requests):
+            return self.tenant()
+        lead_s = lead_of(self.traffic.progress(), target, self.start + now)
+        self._tenant = None  # The step in flight has been settled, and may have ended a request.
+        return replace(self.tenant(), lead_s=lead_s)
+
     def _describe(self) -> Tenant:
         fleet, setup = self.fleet, self.own.setup
         seats = [
@@ -134,6 +143,8 @@ class Lodger(Resident):
             process.listed = replace(process.listed, reclaimed="")
             if name in self.devices and not process.stats.layout:
                 process.runs_at = inf
+        if self.traffic.open_requests > len(self.traffic.held):
+            self.traffic.recall()
         self._last_devices, self.devices = self.devices, {}
         self.is_awake, self.traffic.is_closed, self._tenant = False, True, None
 

@@ -84,7 +84,8 @@ class PoolSimulation:
                         lodger.step(self.now)
             if is_round:
                 self._round()
-                wait_s = WAITING_S if self.sharing.waits else CALM_S
+                is_waited = any(each.traffic.held for each in lodgers)
+                wait_s = TICK_S if is_waited else WAITING_S if self.sharing.waits else CALM_S
                 round_at = self.now + min(plan.decide_every_s, wait_s)
             is_over = not _goes_on(plan, lodgers, self.now)
             if is_over or is_sample:
@@ -139,7 +140,12 @@ class PoolSimulation:
         return any(stirred)
 
     def _round(self) -> None:
-        tenants = tuple(lodger.tenant() for lodger in self.lodgers.values())
+        # Leads take long to find, and matter only while some model's requests are held.
+        lodgers = self.lodgers.values()
+        is_any_held = any(each.traffic.held for each in lodgers)
+        tenants = tuple(
+            e.tenant_with_lead(self.now) if is_any_held else e.tenant() for e in lodgers
+        )
         seen = PoolView(now=self.now, devices=tuple(self.devices.by_name.values()), tenants=tenants)
         self.sharing = sharing = share(self.plan.pool, seen, self.sharing.history)
         freed = set[str]()

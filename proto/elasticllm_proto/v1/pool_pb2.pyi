@@ -213,6 +213,8 @@ class DoorOrder(_message.Message):
     REFUSAL_FIELD_NUMBER: _builtins.int
     EXPECTED_FIELD_NUMBER: _builtins.int
     CHANGES_FIELD_NUMBER: _builtins.int
+    IS_RECALLED_FIELD_NUMBER: _builtins.int
+    TARGET_TPOT_S_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     document: _builtins.str
     """The member's spec, as JSON."""
@@ -224,6 +226,10 @@ class DoorOrder(_message.Message):
     """If this is set, the requests that wait fail with it."""
     changes: _builtins.int
     """It counts the times that the member's groups have changed."""
+    is_recalled: _builtins.bool
+    """The member is parked, so the requests that are with a leader come back and are held too."""
+    target_tpot_s: _builtins.float
+    """The member's target between tokens, or 0 if it has none."""
     @_builtins.property
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -240,10 +246,12 @@ class DoorOrder(_message.Message):
         refusal: _builtins.str = ...,
         expected: _worker_pb2.ModelInfo | None = ...,
         changes: _builtins.int = ...,
+        is_recalled: _builtins.bool = ...,
+        target_tpot_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expected", b"expected"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "changes", b"changes", "document", b"document", "expected", b"expected", "is_leaving", b"is_leaving", "is_open", b"is_open", "name", b"name", "refusal", b"refusal", "waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "changes", b"changes", "document", b"document", "expected", b"expected", "is_leaving", b"is_leaving", "is_open", b"is_open", "is_recalled", b"is_recalled", "name", b"name", "refusal", b"refusal", "target_tpot_s", b"target_tpot_s", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -293,11 +301,14 @@ class DoorState(_message.Message):
     SENT_FIELD_NUMBER: _builtins.int
     USED_AT_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
+    LEAD_S_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     held: _builtins.int
     sent: _builtins.int
     used_at: _builtins.float
     """This is on the gateway's clock, so only its changes mean anything to others."""
+    lead_s: _builtins.float
+    """So long could the requests do without a token, and still keep their target."""
     @_builtins.property
     def problem(self) -> Global___Problem:
         """Why the gateway does not take the member's latest spec."""
@@ -310,10 +321,11 @@ class DoorState(_message.Message):
         sent: _builtins.int = ...,
         used_at: _builtins.float = ...,
         problem: Global___Problem | None = ...,
+        lead_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["problem", b"problem"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["held", b"held", "name", b"name", "problem", b"problem", "sent", b"sent", "used_at", b"used_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["held", b"held", "lead_s", b"lead_s", "name", b"name", "problem", b"problem", "sent", b"sent", "used_at", b"used_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

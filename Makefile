@@ -27,14 +27,14 @@ test-large: install
 
 # Runs in the caller's Python, because a GPU machine usually has its own build of PyTorch.
 # Most of the time goes into compiling, so tests run side by side, but for those that fill the GPU.
+# Twelve jobs suit 16 cores and 80 GB. The longest tests are listed first.
+GPU_JOBS ?= 12
+SMALL_GPU_TESTS := pool engine speculation models lora kernels quantized_products
 test-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/worker:$(CURDIR)/proto:$(PYTHONPATH)
 test-gpu:
-	$(PYTHON) -m pytest -m gpu -n auto tests/gpu/test_kernels.py tests/gpu/test_quantized_products.py $(ARGS)
-	$(PYTHON) -m pytest -m gpu -n 4 tests/gpu/test_engine.py tests/gpu/test_models.py $(ARGS)
-	$(PYTHON) -m pytest -m gpu -n 4 tests/gpu/test_node.py tests/gpu/test_speculation.py $(ARGS)
-	$(PYTHON) -m pytest -m gpu tests/gpu/test_quantized_models.py $(ARGS)
-	$(PYTHON) -m pytest -m gpu tests/gpu/test_lora.py $(ARGS)
-	$(PYTHON) -m pytest -m gpu tests/gpu/test_memory.py tests/gpu/test_pool.py $(ARGS)
+	$(PYTHON) -m pytest -m gpu -n $(GPU_JOBS) --maxschedchunk 1 $(SMALL_GPU_TESTS:%=tests/gpu/test_%.py) $(ARGS)
+	$(PYTHON) -m pytest -m gpu -n 4 tests/gpu/test_node.py tests/gpu/test_quantized_models.py $(ARGS)
+	$(PYTHON) -m pytest -m gpu tests/gpu/test_memory.py $(ARGS)
 
 .venv-clients/.installed: tests/clients/requirements.txt
 	$(PYTHON) -m venv --clear .venv-clients

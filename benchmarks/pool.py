@@ -164,8 +164,9 @@ def gpu_used_mib() -> int:
 
 def show(what: str, seconds: list[float]) -> None:
     """The first one includes what happens only once, such as compiling the kernels."""
-    _, *rest = seconds
-    print(f"{what}: {statistics.median(rest):.2f} s, and at most {max(rest):.2f} s", flush=True)
+    first, *rest = seconds
+    usual = f"{statistics.median(rest):.2f} s, and at most {max(rest):.2f} s"
+    print(f"{what}: {usual}, after a first time of {first:.2f} s", flush=True)
 
 
 async def wake(bench: Bench) -> None:

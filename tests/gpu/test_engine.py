@@ -3,11 +3,9 @@
 import json
 
 import pytest
-import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import OPTConfig
 
-from benchmarks.shapes import write_shape
 from elasticllm import SamplingParams, StructuredOutputsParams
 from elasticllm_worker.device import CudaDevice
 from tests.grammar.schemas import ORDER
@@ -18,7 +16,6 @@ from tests.support.workers import bench_fixtures, greedy
 
 pytestmark = pytest.mark.gpu
 SMALL = {"device": "cuda", "worker_memory": "256MiB"}
-DUMMY_8B = {"load_format": "dummy", "dtype": "bfloat16", "worker_memory": "16GiB"}
 
 _workers, bench = bench_fixtures(4, "module")
 
@@ -99,26 +96,6 @@ def test_bfloat16_at_a_real_head_and_hidden_size(bench, tmp_path):
     model = save_tiny_llama(tmp_path, intermediate_size=2048, num_hidden_layers=1, **sizes)
     bench.start(model, dtype="bfloat16", **SMALL)
     scenarios.assert_logprobs_match(bench, model, 0.4)
-
-
-def test_a_delete_returns_a_llama_3_8b_shard_to_the_driver(bench):
-    bench.start(write_shape("llama-3-8b"), enable_prefix_caching=False, **DUMMY_8B)
-    worker, prompts = bench.leader, random_prompts(0, 2, 50, 60)
-
-    def answers():
-        outputs = bench.begin(prompts, greedy(8, logprobs=3)).result()
-        return [(o.tokens, [list(entry.top_token_ids) for entry in o.logprobs]) for o in outputs]
-
-    before, chunks, held = answers(), worker.export([3]), worker.stats().memory
-    free = torch.cuda.mem_get_info()[0]
-    left = worker.delete([3])
-    freed = torch.cuda.mem_get_info()[0] - free
-    size = sum(len(chunk.data) for chunk in chunks) + held.kv_bytes - left.kv_bytes
-    print(f"the driver got {freed} bytes back for a shard of {size}")
-    assert freed >= 0.9 * size
-    worker.append([3], chunks)
-    assert answers() == before
-    assert worker.export([3]) == chunks
 
 
 def test_swapped_requests_survive_reshapes(bench, tiny_llama):

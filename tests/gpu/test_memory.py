@@ -1,4 +1,4 @@
-"""GPU memory as the driver reports it, through `LLM`. Nothing else may use the GPU meanwhile."""
+"""GPU memory as the driver reports it. Nothing else may use the GPU meanwhile."""
 
 import shutil
 import time
@@ -11,11 +11,14 @@ from benchmarks.shapes import write_shape
 from elasticllm import LLM, SamplingParams
 from elasticllm.core.errors import DoesNotFitError, FailedPreconditionError
 from tests.support.reference import assert_greedy, random_prompts
-from tests.support.workers import wait_until
+from tests.support.workers import bench_fixtures, greedy, wait_until
 
 pytestmark = pytest.mark.gpu
 GIB = 1 << 30
 GREEDY = SamplingParams(temperature=0, max_tokens=16, ignore_eos=True)
+DUMMY_8B = {"load_format": "dummy", "dtype": "bfloat16", "worker_memory": "16GiB"}
+
+_workers, bench = bench_fixtures(1, "module")
 
 
 def free():
@@ -92,3 +95,23 @@ def test_weights_on_the_gpu_reach_two_ranks_whose_graphs_are_captured(tiny_llama
         llm.load_weights(on_gpu[1::2])
         llm.wake_up()
         assert_greedy(tmp_path, prompts, answers(llm, prompts))
+
+
+def test_a_delete_returns_a_llama_3_8b_shard_to_the_driver(bench):
+    bench.start(write_shape("llama-3-8b"), enable_prefix_caching=False, **DUMMY_8B)
+    worker, prompts = bench.leader, random_prompts(0, 2, 50, 60)
+
+    def answers():
+        outputs = bench.begin(prompts, greedy(8, logprobs=3)).result()
+        return [(o.tokens, [list(entry.top_token_ids) for entry in o.logprobs]) for o in outputs]
+
+    before, chunks, held = answers(), worker.export([3]), worker.stats().memory
+    free = torch.cuda.mem_get_info()[0]
+    left = worker.delete([3])
+    freed = torch.cuda.mem_get_info()[0] - free
+    size = sum(len(chunk.data) for chunk in chunks) + held.kv_bytes - left.kv_bytes
+    print(f"the driver got {freed} bytes back for a shard of {size}")
+    assert freed >= 0.9 * size
+    worker.append([3], chunks)
+    assert answers() == before
+    assert worker.export([3]) == chunks

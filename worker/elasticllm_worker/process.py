@@ -30,9 +30,11 @@ def run_worker(
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     set_up_process(host, shares_gpu)
     # Only now, since the libraries read their environment as they load.
+    from elasticllm_worker.kernels import preload_triton
     from elasticllm_worker.service.server import may_exit, start_server
     from elasticllm_worker.worker import Worker
 
+    preload_triton()
     worker = Worker(token, gpu)
     server, address = start_server(worker, host, port)
     logger.info("worker %s listens on %s", worker.worker_id, address)

@@ -1,6 +1,7 @@
 """Gathers one step's tokens under its budget, and lays them out as a plan."""
 
 from array import array
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -122,8 +123,7 @@ def _join_tables(order: list[Sequence], cache: CacheShape) -> tuple[Ints, Ints, 
     """Return a plan's `table_starts`, `state_starts` and `block_table`."""
     numbers = range(cache.kv_tables + bool(cache.state_blocks))
     tables = [sequence.tables[number] for number in numbers for sequence in order]
-    table_lens = ints([len(table) for table in tables])
-    starts = (np.cumsum(table_lens, dtype=np.int32) - table_lens).reshape(-1, len(order))
+    starts = ints(accumulate(map(len, tables[:-1]), initial=0)).reshape(-1, len(order))
     if cache.window_tables:
         starts[cache.paged_tables : cache.kv_tables] -= [s.window_start for s in order]
     block_table = np.frombuffer(bytearray().join(tables), dtype=np.int32)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,15 +85,15 @@ class StepPlan:
 
     @cached_property
     def num_decodes(self) -> int:
-        return int(np.count_nonzero(self.query_lens == 1))
+        return int(self.query_lens.tolist().count(1))
 
     @cached_property
     def query_starts(self) -> Ints:
-        return np.concatenate(([0], np.cumsum(self.query_lens)), dtype=np.int32)
+        return ints(accumulate(self.query_lens.tolist(), initial=0))
 
     @cached_property
     def positions(self) -> Ints:
-        shift = np.repeat(self.seq_lens - self.query_starts[1:], self.query_lens)
+        shift = (self.seq_lens - self.query_starts[1:]).repeat(self.query_lens)
         return np.arange(len(self.token_ids), dtype=np.int32) + shift
 
     def slots(self, block_size: int) -> Ints:

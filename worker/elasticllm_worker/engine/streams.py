@@ -1,6 +1,6 @@
 """Generate calls, and the one message that each gets for a step."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from queue import SimpleQueue
 
@@ -15,10 +15,19 @@ class Stream:
     def __init__(self) -> None:
         self.request_ids: set[str] = set()
         self.accepting = True
-        self._outbox = SimpleQueue[GenerateResponse | ElasticLLMError | None]()
+        self._outbox = deque[GenerateResponse | ElasticLLMError | None]()
+        self._bell = SimpleQueue[None]()
 
-    def send(self, response: GenerateResponse) -> None:
-        self._outbox.put(response)
+    def send(self, item: GenerateResponse | ElasticLLMError | None) -> None:
+        self.put_quietly(item)
+        self.wake_reader()
+
+    def put_quietly(self, item: GenerateResponse | ElasticLLMError | None) -> None:
+        """The item keeps its place, but the reader sleeps on until it is woken."""
+        self._outbox.append(item)
+
+    def wake_reader(self) -> None:
+        self._bell.put(None)
 
     def refuse(self, request_id: str, error: ElasticLLMError) -> None:
         response = GenerateResponse()
@@ -28,22 +37,27 @@ class Stream:
         self.send(response)
 
     def end(self, error: ElasticLLMError | None = None) -> None:
-        self._outbox.put(error)
+        self.send(error)
 
     def __iter__(self) -> Iterator[GenerateResponse]:
-        for item in iter(self._outbox.get, None):
+        while True:
+            while not self._outbox:
+                self._bell.get()
+            if (item := self._outbox.popleft()) is None:
+                return
             if isinstance(item, ElasticLLMError):
                 raise item
             yield item
 
 
-def send_step(
+def post_step(
     step: Step,
     outcome: Outcome,
     tokens: list[int],
     logprobs: dict[int, Logprobs],
     streams: dict[str, Stream],
-) -> None:
+) -> list[Stream]:
+    """Return the streams that have news. Their readers have yet to be woken."""
     responses: dict[Stream, GenerateResponse] = defaultdict(GenerateResponse)
     for sequence, queue_s, cached_tokens in outcome.starts:
         responses[streams[sequence.request_id]].started.add(
@@ -62,4 +76,5 @@ def send_step(
         response = responses[streams[sequence.request_id]]
         response.finished.add(request_id=sequence.request_id, reason=reason)
     for stream, response in responses.items():
-        stream.send(response)
+        stream.put_quietly(response)
+    return list(responses)

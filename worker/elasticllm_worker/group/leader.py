@@ -20,7 +20,7 @@ from elasticllm_proto.v1 import worker_pb2 as pb
 from elasticllm_worker.engine.grammars import Grammars
 from elasticllm_worker.engine.requests import REATTACH_S, Requests
 from elasticllm_worker.engine.sampler import Masks, Sampler, Samples
-from elasticllm_worker.engine.streams import Stream, send_step
+from elasticllm_worker.engine.streams import Stream, post_step
 from elasticllm_worker.group.adapters import AdapterLoader
 from elasticllm_worker.group.epoch import Epoch
 from elasticllm_worker.group.journal import Journal
@@ -57,6 +57,7 @@ class Leader:
         self._journal: Journal | None = None  # There is one while a reshape copies the group.
         self._sorting: threading.Timer | None = None
         self._open: set[Stream] = set()
+        self._unwoken: list[Stream] = []  # These have news, and only the engine thread knows it.
         self._changed = threading.Condition()
         self._pauses = 0
         self._stepping = False
@@ -75,6 +76,7 @@ class Leader:
             step = self._next_step(epoch, wait=flying is None)
             previous = flying
             flying = (step, self._launch(epoch, step, previous and previous[1])) if step else None
+            self._wake_readers()
             if previous:
                 self._retire(epoch, *previous)
             if flying and flying[1].ready is None:  # a CPU has nothing to run ahead of
@@ -93,6 +95,7 @@ class Leader:
                     self._busy_since = now
                 if self._stepping:
                     return step
+                self._wake_readers()
                 self._changed.notify_all()
                 self._changed.wait(REATTACH_S if self._requests.reattach_by else None)
             return None
@@ -125,11 +128,18 @@ class Leader:
                 self._meter.step(step.plan, seconds)
             self._meter.outcome(outcome, now)
             self._busy_since = self._retired_at = now
-            send_step(step, outcome, tokens, logprobs, self._requests.streams)
+            self._unwoken += post_step(step, outcome, tokens, logprobs, self._requests.streams)
+            # After drafts a GPU waits for its next step, which a reader would hold up with the GIL.
+            if not (step.drafts and samples.ready):
+                self._wake_readers()
             for sequence, _ in outcome.finished:
                 self._requests.forget(sequence.request_id)
             if self._journal:
                 self._journal.note_step(step)
+
+    def _wake_readers(self) -> None:
+        while self._unwoken:
+            self._unwoken.pop().wake_reader()
 
     # ---- Generate calls
 

@@ -1,5 +1,7 @@
 """The operations that models are written in, for each device."""
 
+from importlib import import_module
+
 import torch
 
 from elasticllm.core.cache.blocks import BLOCK_SIZE
@@ -35,7 +37,15 @@ __all__ = [
     "SamplingRows",
     "kernels_for",
     "lora_kernels_for",
+    "preload_triton",
 ]
+
+
+def preload_triton() -> None:
+    """Take the two seconds that a first model would wait for Triton. It takes no GPU memory."""
+    if torch.cuda.device_count():
+        import_module("elasticllm_worker.kernels.cuda")
+        import_module("triton.runtime.cache").triton_key()  # It hashes Triton's own library.
 
 
 def kernels_for(device: torch.device) -> Kernels:

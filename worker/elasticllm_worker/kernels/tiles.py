@@ -20,13 +20,16 @@ def list_tiles(plan: StepPlan, queries_per_head: int) -> Ints:
     """
     if plan.num_decodes == len(plan.query_lens):
         return np.empty((0, TILE_FIELDS), np.int32)
-    counts = np.where(plan.query_lens > 1, -(-plan.query_lens * queries_per_head // TILE_ROWS), 0)
-    seqs = np.repeat(np.arange(len(counts)), counts)
-    first_rows = (np.arange(len(seqs)) - (np.cumsum(counts) - counts)[seqs]) * TILE_ROWS
-    cached = (plan.seq_lens - plan.query_lens)[seqs]
-    columns = plan.query_starts[seqs], plan.query_lens[seqs], cached, plan.table_starts[seqs]
-    tiles: Ints = np.stack((first_rows, *columns), 1, dtype=np.int32)
-    return tiles[np.argsort(-(cached + first_rows // queries_per_head), kind="stable")]
+    # After a step with drafts the GPU waits for this, so it makes few calls into NumPy.
+    lens = plan.query_lens
+    counts = (lens > 1) * ((lens * queries_per_head + (TILE_ROWS - 1)) // TILE_ROWS)
+    firsts, cached = counts.cumsum() - counts, plan.seq_lens - lens
+    columns = firsts, plan.query_starts[:-1], lens, cached, plan.table_starts[: len(lens)]
+    tiles: Ints = np.array(columns, np.int32).T.repeat(counts, 0)
+    if len(tiles) == 1:
+        return tiles
+    tiles[:, 0] = (np.arange(len(tiles)) - tiles[:, 0]) * TILE_ROWS
+    return tiles[(-tiles[:, 3] - tiles[:, 0] // queries_per_head).argsort(kind="stable")]
 
 
 def most_tiles(tokens: int, prompts: int, queries_per_head: int) -> int:

@@ -22,7 +22,7 @@ class Tenancy(NamedTuple):
 
     def after(self, tenant: Tenant, now: float, elapsed_s: float) -> "Tenancy":
         is_serving = any(seat.group for seat in tenant.placed)
-        is_short = tenant.requests > 0 and len(tenant.placed) < tenant.least and not tenant.lead_s
+        is_short = tenant.requests and len(tenant.placed) < tenant.least and not tenant.can_wait
         is_used = tenant.requests or (is_serving and self.serving_since is None)
         # The counter falls when a group ends, and jumps when one comes back.
         worked_s = min(max(0.0, tenant.work_s - self.work_s), elapsed_s * len(tenant.placed))

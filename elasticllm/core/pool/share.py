@@ -55,7 +55,7 @@ def share(spec: PoolSpec, seen: PoolView, earlier: PoolHistory) -> Sharing:
             continue
         outcome = None if name in waiting and not waiting[name][1] else serve_claim(board, claim)
         if not outcome:
-            lacking = max(lacking, len(claim.seats))
+            lacking = max(lacking, 0 if claim.tenant.can_wait else len(claim.seats))
             waiting.setdefault(name, (claim, ()))
             continue
         board = outcome.board
@@ -63,7 +63,7 @@ def share(spec: PoolSpec, seen: PoolView, earlier: PoolHistory) -> Sharing:
             waiting.setdefault(name, (claim, outcome.awaited))
     lacking = max(lacking, _relieve_crowding(board), bool(board.closed), board.has_paused)
 
-    active = [tenant for tenant in seen.tenants if tenant.requests or tenant.minimum]
+    active = [t for t in seen.tenants if (t.requests or t.minimum) and not t.can_wait]
     need = max(supply.count_devices(board, active), lacking and len(board.devices) + lacking)
     elapsed_s = 0.0 if earlier.now is None else seen.now - earlier.now
     history = supply.note_need(spec, board, need, elapsed_s)

@@ -79,6 +79,11 @@ class Tenant:
         return tuple(seat for seat in self.seats if seat.device)
 
     @cached_property
+    def can_wait(self) -> bool:
+        """It is paused, and its streams are still ahead of their target."""
+        return self.lead_s > 0 and not self.placed
+
+    @cached_property
     def shares(self) -> bool:
         """A wide group shares no device, as an all-reduce would wait for its time slice."""
         groups = [seat.group for seat in self.seats if seat.group]

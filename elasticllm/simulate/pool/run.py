@@ -84,8 +84,8 @@ class PoolSimulation:
                         lodger.step(self.now)
             if is_round:
                 self._round()
-                is_waited = any(each.traffic.held for each in lodgers)
-                wait_s = TICK_S if is_waited else WAITING_S if self.sharing.waits else CALM_S
+                is_urgent = any(self.lodgers[name].traffic.held for name in self.sharing.waits)
+                wait_s = TICK_S if is_urgent else WAITING_S if self.sharing.waits else CALM_S
                 round_at = self.now + min(plan.decide_every_s, wait_s)
             is_over = not _goes_on(plan, lodgers, self.now)
             if is_over or is_sample:
@@ -140,9 +140,9 @@ class PoolSimulation:
         return any(stirred)
 
     def _round(self) -> None:
-        # Leads take long to find, and matter only while some model's requests are held.
+        # Leads take long to find, and matter only while some model waits for a device.
         lodgers = self.lodgers.values()
-        is_any_held = any(each.traffic.held for each in lodgers)
+        is_any_held = any(each.traffic.held and not each.devices for each in lodgers)
         tenants = tuple(
             e.tenant_with_lead(self.now) if is_any_held else e.tenant() for e in lodgers
         )

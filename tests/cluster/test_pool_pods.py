@@ -21,7 +21,7 @@ def test_new_pods_and_a_new_token_are_rolled_out_over_tls(namespace, tmp_path):
         return pod_names(chat.settle([1], lambda status: old.isdisjoint(pod_names(status))))
 
     with Traffic(pool.url, 150, "chat"):
-        pool.patch(hostCache="200MiB")
+        pool.patch(deviceMemory="56MiB")
         pods = wait_for_other_pods(pods)
         pool.kubectl("delete", "secret", "shared-token")
         pool.patch(releaseAfterSeconds=200)  # Any edit spares the wait for the next resync.

@@ -1,11 +1,13 @@
 """A pool on one GPU, through HTTP: how soon models wake, and how many it serves side by side.
 
-python -m benchmarks.pool wake              # the first token of a parked model, and of a cold one
+python -m benchmarks.pool wake              # the first token of a parked model
+python -m benchmarks.pool cold              # the first token of a model that is read from the disk
 python -m benchmarks.pool alone             # W2 for a model alone in a pool, and with no pool
 python -m benchmarks.pool many TRACE.csv    # ten models, against swapping one at a time
 
-An empty --rates leaves the pool out, and an empty --swap-rates the swapping.
-With --tiny, each runs small models on the CPU. That only shows that the benchmark works.
+The rates are tried from the highest down. An empty --rates leaves the pool out, and an empty
+--swap-rates the swapping. With --tiny, each runs small models on the CPU. That only shows that the
+benchmark works.
 """
 
 import argparse
@@ -191,10 +193,12 @@ async def wake(bench: Bench) -> None:
             await come_to_rest(http, {"ab"[number % 2]: "serving", "ba"[number % 2]: "parked"})
         show("parked, when an idle model must be parked for it", seconds)
 
+
+async def cold(bench: Bench) -> None:
     member = bench.member(bench.checkpoint("llama-3-8b"), CONTEXT, 1, loadFormat="auto")
     async with bench.pool({"a": member}, hostCache=0) as http:
         seconds = []
-        for _ in repeats:
+        for _ in range(1 + bench.options.repeats):
             await come_to_rest(http, {"a": "cold"})
             seconds.append(await first_token_s(http, "a"))
         show("cold, with its checkpoint in the page cache", seconds)
@@ -323,7 +327,7 @@ async def many(bench: Bench) -> None:
 
 
 def main() -> None:
-    runs = {"wake": wake, "alone": alone, "many": many}
+    runs = {"wake": wake, "cold": cold, "alone": alone, "many": many}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", choices=runs)
     parser.add_argument("trace", type=Path, nargs="?", help="Azure's conversation trace")

@@ -113,7 +113,7 @@ class Worker:
                 membership.warm_up()
                 self._membership = membership
                 with ThreadPoolExecutor(1, "warm-up") as beside:
-                    warming = beside.submit(warm_up_reshapes, model)
+                    warming = beside.submit(warm_up_reshapes, model, in_pool=bool(self._lodging))
                     self._hold(shards, peers)
                     warming.result()
                 logger.info("loaded %s", model.info)

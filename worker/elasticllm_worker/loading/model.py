@@ -27,6 +27,7 @@ from elasticllm_worker.layers.rotary import rotary_table
 from elasticllm_worker.loading.checkpoint import Checkpoint
 from elasticllm_worker.loading.drafter import DrafterFiles
 from elasticllm_worker.loading.origins import Origins
+from elasticllm_worker.loading.pieces import join_pieces
 from elasticllm_worker.loading.repository import Repository
 from elasticllm_worker.memory.adapters import AdapterSlots
 from elasticllm_worker.memory.budget import check_swap_space, choose_budget, find_overhead
@@ -159,6 +160,8 @@ class LoadedModel:
             for param, (rows, owners) in self.pieces
             if not wanted.isdisjoint(owners) and held.isdisjoint(owners)
         ]
+        if self.options.load_format != "dummy":  # Random weights are seeded piece by piece.
+            pieces = join_pieces(pieces, self.store.dtype.itemsize)
         # The drafter is small, so a fault in its files shows before the long read.
         readers = {False: self.origins.reading(keys)}
         if self.drafter and keys is None:

@@ -16,7 +16,7 @@ from elasticllm_worker.transfer.pattern import LEAST_BUFFER_BYTES, write_pattern
 logger = logging.getLogger(__name__)
 
 
-def warm_up_reshapes(model: LoadedModel) -> None:
+def warm_up_reshapes(model: LoadedModel, *, in_pool: bool) -> None:
     """On any thread, while no graph is being captured."""
     if model.info.device != "cuda":
         return
@@ -30,6 +30,8 @@ def warm_up_reshapes(model: LoadedModel) -> None:
     slots.read(0, buffer := model.store.memory.new_empty(info.size))
     slots.write(0, buffer)  # which loads the indexing kernels
     write_pattern(model.device, model.store.memory.new_empty(LEAST_BUFFER_BYTES), seed=0)
+    if in_pool:  # NCCL's kernels would stay on the GPU while the model is parked.
+        return
     try:
         nccl.load_kernels(model.device.torch)
     except (ElasticLLMError, OSError) as error:

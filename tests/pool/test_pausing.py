@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from elasticllm.core.pool.file import parse_pool
 from tests.chaos.forked_pool import forked_pool
 from tests.chaos.load import Load, save_model
 from tests.control.support import generate
@@ -11,6 +12,7 @@ from tests.pool.remote import remote_pool
 from tests.pool.test_remote import ask, status
 from tests.pool.test_serve_pool import PROMPT, body
 from tests.support.checkpoints import save_tiny_llama
+from tests.support.pool_file import pool_file
 from tests.support.reference import assert_greedy
 
 # The device holds one model at a time, and the host cache holds both.
@@ -43,6 +45,19 @@ async def test_a_short_request_does_not_wait_for_another_models_long_one(folders
         assert_greedy(folders["a"], [PROMPT], [await long])
         assert_greedy(folders["b"], [PROMPT], [short])
         assert not any(client.router.resumes for client in pool.clients.values())
+
+
+async def test_a_model_that_is_being_rolled_out_is_not_paused(folders):
+    members = {name: PATIENT | {"model": str(folder)} for name, folder in folders.items()}
+    async with forked_pool(POOL, members, 0.02, skip_tokenizer_init=True) as (pool, _):
+        for name in "ba":
+            await generate(pool.clients[name], PROMPT, 2)
+        long = asyncio.create_task(generate(pool.clients["a"], PROMPT, 150))
+        await asyncio.sleep(0.5)
+        await pool.apply(parse_pool(pool_file(POOL, members | {"a": members["b"]}).encode()))
+        await generate(pool.clients["b"], PROMPT, 8)
+        assert_greedy(folders["a"], [PROMPT], [await long])
+        assert not pauses(pool)
 
 
 async def test_every_kind_of_request_gives_its_own_answer_through_many_pauses(tmp_path):

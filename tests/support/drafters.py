@@ -82,7 +82,8 @@ def mtp_logits(folder, tokens, drafts):
         embedded = decoder.embed_tokens(torch.tensor([tokens[1:] + drafts[:count]]))
         pair = head.pre_fc_norm_embedding(embedded), head.pre_fc_norm_hidden(hidden)
         x, length = head.fc(torch.cat(pair, -1)), hidden.shape[1]
-        turns = decoder.rotary_emb(x, torch.arange(length).expand(3, 1, -1))
+        axes = (3,) if hasattr(decoder.rotary_emb, "mrope_section") else ()  # Images have three.
+        turns = decoder.rotary_emb(x, torch.arange(length).expand(*axes, 1, -1))
         causal = torch.full((1, 1, length, length), -torch.inf).triu(1)
         last = head.norm(head.layers[0](x, position_embeddings=turns, attention_mask=causal))[
             :, -1:

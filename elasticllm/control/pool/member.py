@@ -116,8 +116,11 @@ class RunningMember:
             fixed_bytes=model.fixed_bytes + model.overhead_bytes if model else 0,
             block_bytes=model.block_bytes if model else 0,
         )
+        # In a rollout, paused streams would go on with the new model, and so change their answers.
+        is_current = all(seat.worker.template == self.seats.template for seat in seats)
+        lead_s = self.door.lead_s if is_current else 0.0
         # The door's count is exact, and the leaders' stats are a moment old.
-        return replace(tenant, requests=self.door.held + self.door.sent, lead_s=self.door.lead_s)
+        return replace(tenant, requests=self.door.held + self.door.sent, lead_s=lead_s)
 
     def place(self, name: str, device: str) -> None:
         seat = self.seats.all[name]

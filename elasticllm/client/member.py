@@ -47,7 +47,7 @@ class MemberClient(Client):
 
     @property
     def lead_s(self) -> float:
-        if self._model_waiters:
+        if self._model_waiters or not self.target_tpot_s:
             return 0.0
         requests = (
             Progress(len(sample.tokens), sample.first_token_at or 0, sample.last_token_at or 0)

@@ -19,10 +19,10 @@ LARGE = replace(HEADS, row_shape=(MOST_BYTES // 16,))
     ],
 )
 def test_whole_heads_that_touch_are_joined_up_to_the_limit(param, pieces, joined):
-    found = join_pieces([(param, range(*each)) for each in pieces], itemsize=2)
+    found = join_pieces([(param, range(*each)) for each in pieces], "bfloat16")
     assert [(rows.start, rows.stop) for _, rows in found] == joined
 
 
 def test_two_tensors_stay_apart():
     pieces = [(HEADS, range(4)), (replace(HEADS, name="other"), range(4, 8))]
-    assert join_pieces(pieces, itemsize=2) == pieces
+    assert join_pieces(pieces, "bfloat16") == pieces

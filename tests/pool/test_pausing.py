@@ -1,6 +1,7 @@
 """A model whose streams are ahead of their target makes way for another, and then goes on."""
 
 import asyncio
+from contextlib import asynccontextmanager
 
 import pytest
 
@@ -32,13 +33,24 @@ def folders(tmp_path):
     }
 
 
-async def test_a_short_request_does_not_wait_for_another_models_long_one(folders):
-    members = {name: PATIENT | {"model": str(folder)} for name, folder in folders.items()}
+@pytest.fixture
+def members(folders):
+    return {name: PATIENT | {"model": str(folder)} for name, folder in folders.items()}
+
+
+@asynccontextmanager
+async def a_in_mid_answer(members, tokens):
+    """Yield a pool in which b is parked, and the task that has a's answer."""
     async with forked_pool(POOL, members, 0.02, skip_tokenizer_init=True) as (pool, _):
         for name in "ba":
             await generate(pool.clients[name], PROMPT, 2)
-        long = asyncio.create_task(generate(pool.clients["a"], PROMPT, 250))
+        long = asyncio.create_task(generate(pool.clients["a"], PROMPT, tokens))
         await asyncio.sleep(0.5)
+        yield pool, long
+
+
+async def test_a_short_request_does_not_wait_for_another_models_long_one(folders, members):
+    async with a_in_mid_answer(members, 250) as (pool, long):
         short = await generate(pool.clients["b"], PROMPT, 8)
         assert not long.done()
         assert pauses(pool)[0] == "a"
@@ -47,13 +59,8 @@ async def test_a_short_request_does_not_wait_for_another_models_long_one(folders
         assert not any(client.router.resumes for client in pool.clients.values())
 
 
-async def test_a_model_that_is_being_rolled_out_is_not_paused(folders):
-    members = {name: PATIENT | {"model": str(folder)} for name, folder in folders.items()}
-    async with forked_pool(POOL, members, 0.02, skip_tokenizer_init=True) as (pool, _):
-        for name in "ba":
-            await generate(pool.clients[name], PROMPT, 2)
-        long = asyncio.create_task(generate(pool.clients["a"], PROMPT, 150))
-        await asyncio.sleep(0.5)
+async def test_a_model_that_is_being_rolled_out_is_not_paused(folders, members):
+    async with a_in_mid_answer(members, 150) as (pool, long):
         await pool.apply(parse_pool(pool_file(POOL, members | {"a": members["b"]}).encode()))
         await generate(pool.clients["b"], PROMPT, 8)
         assert_greedy(folders["a"], [PROMPT], [await long])
@@ -79,8 +86,7 @@ async def test_every_kind_of_request_gives_its_own_answer_through_many_pauses(tm
                 load.stop()
 
 
-async def test_gateways_in_other_processes_give_their_streams_back(folders):
-    members = {name: PATIENT | {"model": str(folder)} for name, folder in folders.items()}
+async def test_gateways_in_other_processes_give_their_streams_back(folders, members):
     async with remote_pool(POOL, members) as cluster, asyncio.timeout(200):
         answer = await ask(cluster, "b")
         await ask(cluster, "a")

@@ -154,12 +154,13 @@ def _way_out(board: Board, occupant: Occupant, claim: Claim) -> Way | None:
 def _may_pause(board: Board, occupant: Occupant, claim: Claim) -> bool:
     """Only one narrowest group with a host copy comes back soon enough."""
     victim, rival = occupant.tenant, claim.tenant
+    spare_s = victim.lead_s - PAUSE_MARGIN_S - REFILL_WEIGHT * victim.refill_s
+    if rival.lead_s > min(DUE_S, spare_s):
+        return False
     hosts = {d.host for d in board.seen.devices if any(s.device == d.name for s in victim.placed)}
     is_quick = victim.is_steady and len(victim.placed) <= victim.floor and hosts <= victim.cached_on
     has_right = claim.is_starved or rival.member.priority >= victim.member.priority
-    spare_s = victim.lead_s - PAUSE_MARGIN_S - REFILL_WEIGHT * victim.refill_s
-    is_worth_it = rival.lead_s <= min(DUE_S, spare_s)
-    return is_quick and has_right and is_worth_it
+    return is_quick and has_right
 
 
 def _may_narrow(board: Board, occupant: Occupant, claim: Claim) -> bool:

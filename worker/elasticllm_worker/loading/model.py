@@ -161,7 +161,7 @@ class LoadedModel:
             if not wanted.isdisjoint(owners) and held.isdisjoint(owners)
         ]
         if self.options.load_format != "dummy":  # Random weights are seeded piece by piece.
-            pieces = join_pieces(pieces, self.store.dtype.itemsize)
+            pieces = join_pieces(pieces, self.info.dtype)
         # The drafter is small, so a fault in its files shows before the long read.
         readers = {False: self.origins.reading(keys)}
         if self.drafter and keys is None:

@@ -4,8 +4,6 @@ A shard's part of a matrix that is split by its inputs lies on every page of tha
 eight such parts one by one takes much longer than to read the whole.
 """
 
-from math import prod
-
 from elasticllm.core.model.params import Param
 
 MOST_BYTES = 256 << 20  # A part passes through this much of a GPU, outside the budget.
@@ -13,17 +11,17 @@ MOST_BYTES = 256 << 20  # A part passes through this much of a GPU, outside the 
 Pieces = list[tuple[Param, range]]
 
 
-def join_pieces(pieces: Pieces, itemsize: int) -> Pieces:
+def join_pieces(pieces: Pieces, dtype: str) -> Pieces:
     joined: Pieces = []
     for param, rows in pieces:
-        if joined and joined[-1][0] is param and _may_join(param, joined[-1][1], rows, itemsize):
+        if joined and joined[-1][0] is param and _may_join(param, joined[-1][1], rows, dtype):
             rows = range(joined.pop()[1].start, rows.stop)
         joined.append((param, rows))
     return joined
 
 
-def _may_join(param: Param, first: range, second: range, itemsize: int) -> bool:
+def _may_join(param: Param, first: range, second: range, dtype: str) -> bool:
     """Quantized matrices and parts of a head have ways of their own to be read."""
     is_whole = not any(e % param.unit_shape[0] for e in (first.start, first.stop, second.stop))
-    size = (second.stop - first.start) * prod(param.row_shape) * itemsize
+    size = param.bytes_before(second.stop - first.start, dtype)
     return first.stop == second.start and is_whole and size <= MOST_BYTES and not param.packing

@@ -8,8 +8,10 @@ from collections.abc import Awaitable, Callable, Iterable
 from elasticllm.control.observer import Observer
 from elasticllm.control.reporter import Reporter
 from elasticllm.core.errors import (
+    ConflictError,
     DoesNotFitError,
     ElasticLLMError,
+    FailedPreconditionError,
     InvalidArgumentError,
     NotFoundError,
 )
@@ -58,6 +60,7 @@ class Actor:
         self._fleet, self._observer, self._reporter = fleet, observer, reporter
         self._on_done = on_done
         self._stop_delays = growing_delays(*STOP_RETRY_S)
+        self._refusers: set[str] = set()  # the workers whose state did not allow their last action
 
     def begin(self, action: Action) -> None:
         task = asyncio.create_task(self._run(action))
@@ -80,16 +83,27 @@ class Actor:
         self._on_done()
 
     async def _run(self, action: Action) -> None:
+        addresses = addresses_of(action)
         try:
             await self._perform(action)
+            self._refusers -= addresses
         except Exception as error:
             if not isinstance(error, ElasticLLMError):
                 logger.exception("%s failed", type(action).__name__)
-            self._fail(topic_of(action), _explain(action, error))
+            if self._may_be_outdated(addresses, error):
+                logger.info("%s was refused, and is planned anew: %s", type(action).__name__, error)
+                self._refusers |= addresses
+            else:
+                self._fail(topic_of(action), _explain(action, error))
             if isinstance(action, Stop):
                 # No timer holds back the stopping of workers, so the action itself waits.
                 await asyncio.sleep(next(self._stop_delays))
-        await self._observer.refresh(addresses_of(action))
+        await self._observer.refresh(addresses)
+
+    def _may_be_outdated(self, addresses: set[str], error: Exception) -> bool:
+        """An earlier controller's call can land after our look, so only a second refusal counts."""
+        is_refusal = isinstance(error, ConflictError | FailedPreconditionError)
+        return is_refusal and not addresses <= self._refusers
 
     def _fail(self, topic: str, problem: Problem) -> None:
         if self.backoff.fail(topic, problem, time.time()):

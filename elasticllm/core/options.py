@@ -27,7 +27,7 @@ DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 MAX_SWAP_GIB = 16384
 LARGEST = {"max_loras": MOST_LORAS, "max_lora_rank": MOST_LORA_RANK}
 CHEAP_TOKENS = {"cpu": 16, "cuda": 64}  # A step of this many takes little longer than one of 1.
-DEFAULT_MAX_NUM_SEQS = {"cpu": 64, "cuda": 512}
+DEFAULT_MAX_NUM_SEQS = {"cpu": 64, "cuda": 1024}
 DEFAULT_MAX_NUM_BATCHED_TOKENS = {"cpu": 512, "cuda": 8192}
 
 

@@ -20,6 +20,7 @@ from elasticllm.core.options import (
     DEFAULT_MAX_NUM_SEQS,
     EngineOptions,
 )
+from elasticllm.core.scheduling.batching import SAMPLED_AT_ONCE
 from elasticllm.core.scheduling.scheduler import SchedulerConfig
 from elasticllm.core.sizes import format_size
 from elasticllm.core.speculation import parse_speculation
@@ -97,7 +98,8 @@ class Sizing:
         model, limits, item = self.model, self.limits, ITEM_BYTES[self.dtype]
         activations = limits.max_num_batched_tokens * (model.activations + 4 * model.hidden) * item
         # The logits come after the activations, and reuse their memory.
-        logits = limits.max_num_seqs * model.vocabulary.axis.size * (item + 8)
+        rows = limits.max_num_seqs
+        logits = model.vocabulary.axis.size * (rows * item + min(rows, SAMPLED_AT_ONCE) * 8)
         share = int(gpu_bytes * self._options.gpu_memory_utilization)
         return max(0, share - max(activations, logits) - self._kept_for_drafts() * item)
 

@@ -12,6 +12,7 @@ from elasticllm.core.scheduling.sequence import Sequence
 from elasticllm.core.scheduling.step import Ints, PlanKind, StepPlan, ints
 
 MAX_SCORED_ROWS = 256  # prompt logprobs in a step: each takes a row of logits
+SAMPLED_AT_ONCE = 384  # The sampler may copy this many rows of logits twice, in float32.
 
 
 class Row(NamedTuple):

@@ -18,6 +18,7 @@ from elasticllm.core.sizes import round_up
 from elasticllm_worker.engine.inputs import Shape
 from elasticllm_worker.kernels.tiles import most_tiles
 
+_DECODE_STEPS = (2, 1), (4, 4), (64, 8), (512, 16)  # up to so many requests, sizes this far apart
 _MOST_PROMPTS = 16  # in one graph, where each costs a launch some idle programs
 # Tokens × hidden² at which a layer takes an H100 as long as its launches take the host.
 _LAUNCH_BOUND_WORK = 1 << 33
@@ -51,7 +52,7 @@ class GraphShapes:
 
 
 def _padded_decodes(count: int) -> int:
-    return round_up(count, 1 if count <= 2 else 4 if count <= 4 else 8 if count <= 64 else 16)
+    return round_up(count, next((step for most, step in _DECODE_STEPS if count <= most), 64))
 
 
 def _padded_tokens(count: int) -> int:

@@ -1,5 +1,6 @@
 """Chooses the next tokens from logits. It keeps no state: all comes from the requests' values."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from elasticllm.core.request import MAX_LOGPROBS, SamplingParams
-from elasticllm.core.scheduling.batching import Row
+from elasticllm.core.scheduling.batching import SAMPLED_AT_ONCE, Row
 from elasticllm_proto.v1.worker_pb2 import Logprobs
 from elasticllm_worker.engine.processed import processed_logits
 from elasticllm_worker.kernels import SamplingRows
@@ -51,6 +52,15 @@ def _logprobs_wanted(row: Row) -> int | None:
     return params.prompt_logprobs if row.position < row.sequence.prompt_len else params.logprobs
 
 
+def _scored(rows: list[Row]) -> list[int]:
+    return [number for number, row in enumerate(rows) if _logprobs_wanted(row) is not None]
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    """Most steps have one part, which is not worth a copy."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
 def _temperature(params: SamplingParams) -> float:
     return params.temperature if params.temperature >= GREEDY_BELOW else 0
 
@@ -64,22 +74,33 @@ class Sampler:
         self, logits: Tensor, rows: list[Row], previous: Tensor, masks: Masks | None = None
     ) -> tuple[Tensor, Samples]:
         """Return the tokens on the device too. `previous` is what the last step sampled."""
-        scored = [number for number, row in enumerate(rows) if _logprobs_wanted(row) is not None]
+        parts = []
+        for first in range(0, len(logits), SAMPLED_AT_ONCE):
+            end = first + SAMPLED_AT_ONCE
+            own = {n - first: mask for n, mask in (masks or {}).items() if first <= n < end}
+            parts.append(self._sample_part(logits[first:end], rows[first:end], previous, own))
+        tokens = _joined([tokens for tokens, _ in parts])
+        columns = zip(*(scores for _, scores in parts if scores), strict=True)
+        return tokens, Samples(
+            tokens=tokens.to("cpu", non_blocking=True),
+            scored_rows=_scored(rows),
+            scores=[_joined(column).to("cpu", non_blocking=True) for column in columns],
+            ready=self._device.mark(),
+        )
+
+    def _sample_part(
+        self, logits: Tensor, rows: list[Row], previous: Tensor, masks: Masks
+    ) -> tuple[Tensor, list[Tensor]]:
+        scored = _scored(rows)
         raw = logits[self._put(scored, np.int64)].float() if scored else None
         if masks:
             self._mask(logits, masks)
         logits = self._adjust(logits, rows, previous)
         tokens = self._choose(logits, rows)
-        scores = []
-        if raw is not None:
-            reported = self._report(raw, logits, scored, rows, tokens)
-            scores = self._score(reported, scored, rows, tokens)
-        return tokens, Samples(
-            tokens=tokens.to("cpu", non_blocking=True),
-            scored_rows=scored,
-            scores=[score.to("cpu", non_blocking=True) for score in scores],
-            ready=self._device.mark(),
-        )
+        if raw is None:
+            return tokens, []
+        reported = self._report(raw, logits, scored, rows, tokens)
+        return tokens, self._score(reported, scored, rows, tokens)
 
     def draw(self, logits: Tensor, rows: list[Row], previous: Tensor) -> Tensor:
         """Return drafts. They have the noise and the penalties that the real tokens will have."""

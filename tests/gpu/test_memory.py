@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from benchmarks.shapes import write_shape
 from elasticllm import LLM, SamplingParams
 from elasticllm.core.errors import DoesNotFitError, FailedPreconditionError
+from elasticllm_worker.pinned import PART_BYTES, THREADS, to_device
 from tests.support.reference import assert_greedy, random_prompts
 from tests.support.workers import bench_fixtures, greedy, wait_until
 
@@ -115,3 +116,12 @@ def test_a_delete_returns_a_llama_3_8b_shard_to_the_driver(bench):
     worker.append([3], chunks)
     assert answers() == before
     assert worker.export([3]) == chunks
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.int32])
+def test_a_tensor_of_many_parts_reaches_the_gpu_whole(dtype):
+    stored = torch.randint(256, (2 * THREADS + 1, PART_BYTES + 12), dtype=torch.uint8)
+    for source in (stored, stored[1:], stored[:, 4:]):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            arrived = to_device(source.view(dtype), torch.device("cuda", 0))
+            assert torch.equal(arrived.view(torch.uint8).cpu(), source)

@@ -13,6 +13,7 @@ from elasticllm.core.errors import InvalidArgumentError
 from elasticllm.core.model.params import ExpertSource, Param, Source
 from elasticllm_worker.loading.formats import Index, WeightFile, open_weights
 from elasticllm_worker.loading.repository import Repository
+from elasticllm_worker.pinned import to_device
 from elasticllm_worker.quant.layouts import SCALAR_SHAPES, Expected
 from elasticllm_worker.quant.repacking import expected_tensors, has_matrix
 
@@ -139,7 +140,7 @@ class Checkpoint:
                     f"config.json ties {source.twin} to {source.key}, but they differ in the "
                     "checkpoint: set tie_word_embeddings to false"
                 )
-            rows = rows.to(into.device)
+            rows = to_device(rows, into.device)
             part.copy_((rows.t() if source.transposed else rows).unflatten(0, part.shape[:2]))
 
     def _scale(self, source: Source) -> float | None:
@@ -160,10 +161,10 @@ class Checkpoint:
                 halves = place.unbind(1) if len(source.each) == 2 else [place]
                 for key, half in zip(source.each, halves, strict=True):
                     file, name = self._stored(key.format(expert))
-                    half.copy_(file.read(name, (slice(None),)).to(into.device))
+                    half.copy_(to_device(file.read(name, (slice(None),)), into.device))
                 continue
             file, name = self._copies(source)[0]
-            matrix = file.read(name, (slice(expert, expert + 1),))[0].to(into.device)
+            matrix = to_device(file.read(name, (slice(expert, expert + 1),))[0], into.device)
             matrix = matrix.t() if source.transposed else matrix
             if source.halves:
                 matrix = matrix.unflatten(0, (2, -1)).transpose(0, 1)

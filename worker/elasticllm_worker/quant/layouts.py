@@ -15,6 +15,7 @@ from torch.nn import functional
 from elasticllm.core.errors import InvalidArgumentError
 from elasticllm.core.model.quant.scheme import Layout, Scheme
 from elasticllm.core.model.quant.tiling import Form
+from elasticllm_worker.pinned import to_device
 from elasticllm_worker.quant.matrix import FP8_MAX, reinterpret
 
 Shape = tuple[int, ...]
@@ -97,8 +98,10 @@ class MatrixReader:
         index = tuple(slice(span.start, span.stop) for span in spans)
         if self.stack:
             expert = slice(self.stack[1], self.stack[1] + 1)
-            return self.tensors.read_slice(self.name(tensor), (expert, *index))[0].to(self.device)
-        return self.tensors.read_slice(self.name(tensor), index).to(self.device)
+            stored = self.tensors.read_slice(self.name(tensor), (expert, *index))[0]
+        else:
+            stored = self.tensors.read_slice(self.name(tensor), index)
+        return to_device(stored, self.device)
 
     def _read_matrix(self, tensor: str, rows: range, columns: range) -> Tensor:
         if self.transposed:

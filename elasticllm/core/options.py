@@ -89,7 +89,7 @@ class EngineOptions:
         0.0, "GiB of host memory, for a whole group, in which preempted requests keep their KV."
     )
     max_num_seqs: int | None = _option(
-        None, "The most requests in a step. 512 on a GPU, 64 on a CPU."
+        None, "The most requests in a step. 1024 on a GPU, 64 on a CPU."
     )
     max_num_batched_tokens: int | None = _option(
         None, "The most tokens in a step. 8192 on a GPU, 512 on a CPU."

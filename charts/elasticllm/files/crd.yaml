@@ -390,7 +390,7 @@ spec:
                     minimum: 0
                     maximum: 16384
                   maxNumSeqs:
-                    description: The most requests in a step. 512 on a GPU, 64 on a CPU.
+                    description: The most requests in a step. 1024 on a GPU, 64 on a CPU.
                     type: integer
                     minimum: 1
                     maximum: 2147483647

@@ -1,6 +1,7 @@
 """The model's tokenizer, built from files that a worker sends, so it needs no model volume."""
 
 import asyncio
+import importlib
 import logging
 import re
 import tempfile
@@ -36,6 +37,8 @@ log = logging.getLogger(__name__)
 def import_auto_tokenizer() -> Any:
     """Takes seconds, so callers that start workers do it meanwhile."""
     with _importing:  # its lazy module is not safe to enter from two threads
+        # A tokenizer is chosen by its model's config, and the first config imports much of PyTorch.
+        importlib.import_module("transformers.models.llama.configuration_llama")
         from transformers import AutoTokenizer
 
     return AutoTokenizer

@@ -15,6 +15,7 @@ from elasticllm.gateway.intake import Intake
 from elasticllm.gateway.options import GatewayOptions
 
 OPEN_PATHS = frozenset({"/health", "/health/live", "/ping", "/metrics"})
+REQUESTS_A_TURN = 64  # One turn of the event loop parses at most this many.
 _KEPT_FREE = 16  # one connection in this many is kept from requests, for health checks
 
 
@@ -28,6 +29,7 @@ class Guard:
         self._intake = Intake(options.max_queued_tokens)
         connections = make_room_for_connections(options.max_queued_requests)
         self._open = Quota(connections - connections // _KEPT_FREE, "connections", "ulimit -Hn")
+        self._turns = asyncio.Semaphore(REQUESTS_A_TURN)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with AsyncExitStack() as held:
@@ -36,10 +38,16 @@ class Guard:
                 body = await held.enter_async_context(self._intake.take(scope, receive))
                 if scope["path"] not in OPEN_PATHS:
                     held.enter_context(self._open.take(1))
+                    await self._take_turn()
             except HTTPException as error:
                 await self._errors.response(error, scope)(scope, receive, send)
                 return
             await self._answer(scope, body, receive, send)
+
+    async def _take_turn(self) -> None:
+        """A burst goes in by batches, so its first requests run while the others are parsed."""
+        async with self._turns:
+            await asyncio.sleep(0)
 
     async def _answer(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         async def replay() -> Message:

@@ -1,6 +1,7 @@
 """The listening socket, and a server that finishes its streams before it stops."""
 
 import asyncio
+import gc
 import ipaddress
 import logging
 import signal
@@ -11,6 +12,7 @@ from functools import partial
 
 import uvicorn
 
+from elasticllm.client.tokenizer import import_auto_tokenizer
 from elasticllm.core.errors import FailedPreconditionError
 from elasticllm.gateway.app import build_app
 from elasticllm.gateway.connections import IDLE_S, Connection, Lobby, make_room_for_connections
@@ -62,6 +64,14 @@ class Server(uvicorn.Server):
         return nullcontext()  # uvicorn would raise them again, and end us before the workers
 
 
+async def _get_ready(gateway: Front, start: Callable[[], Awaitable[object]]) -> None:
+    await start()
+    if not gateway.options.skip_tokenizer_init:
+        await asyncio.to_thread(import_auto_tokenizer)  # No request should wait for it.
+    # A full collection over the libraries' objects would stall every stream for 0.3 s.
+    gc.freeze()
+
+
 async def serve_http(
     gateway: Front, listener: socket.socket, start: Callable[[], Awaitable[object]]
 ) -> None:
@@ -69,7 +79,7 @@ async def serve_http(
     host, port = listener.getsockname()[:2]
     server = Server(gateway, host)
     serving = asyncio.create_task(server.serve([listener]))
-    starting = asyncio.ensure_future(start())
+    starting = asyncio.create_task(_get_ready(gateway, start))
 
     def stop() -> None:
         if server.should_exit:

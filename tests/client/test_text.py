@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -191,3 +194,15 @@ async def test_a_checkpoint_without_a_tokenizer_names_the_way_out(fleet):
         await complete(await fleet.client(), "hi")
     with pytest.raises(InvalidArgumentError, match="use token ids"):
         await complete(await fleet.client(skip_tokenizer_init=True), "hi")
+
+
+def test_the_first_tokenizer_imports_little_that_was_not_imported_ahead():
+    script = """
+import sys
+from elasticllm.client.tokenizer import import_auto_tokenizer, load_pretrained
+import_auto_tokenizer()
+ahead = len(sys.modules)
+load_pretrained(sys.argv[1])
+print(len(sys.modules) - ahead)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", script, smol_folder()])) < 50

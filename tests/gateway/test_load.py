@@ -8,6 +8,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from elasticllm.gateway.guard import REQUESTS_A_TURN
 from tests.support.mock_worker import BOS, MODEL, until
 
 BODY = {"prompt": "private words", "max_tokens": 20, "temperature": 0}
@@ -47,6 +48,22 @@ async def test_a_disconnect_frees_the_worker_and_the_queue(worker, start_gateway
     await until(lambda: not worker.running)
     worker.pause_at = None
     assert (await post(http)).status_code == 200
+
+
+async def test_the_first_of_a_burst_go_to_the_worker_before_the_last_are_parsed(worker, http):
+    assert (await post(http)).status_code == 200
+    count, before, body = 4 * REQUESTS_A_TURN, worker.messages, json.dumps(BODY).encode()
+    callers = [await asyncio.open_connection("127.0.0.1", http.base_url.port) for _ in range(count)]
+    assert (await http.get("/health")).status_code == 200
+    for _, writer in callers:  # The gateway shares this loop, so it finds them all at once.
+        writer.write(
+            b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-type: application/json\r\n"
+            b"connection: close\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+        )
+    for reader, writer in callers:
+        assert b'"completion_tokens":20' in await reader.read()
+        writer.close()
+    assert worker.messages - before > 1
 
 
 async def test_a_reader_that_stalls_holds_up_nobody_and_misses_nothing(worker, start_gateway):

@@ -126,6 +126,13 @@ class EngineOptions:
         """What a pinned hub commit was resolved from."""
         return self.model, self.revision
 
+    def step_tokens(self, device: str) -> int:
+        return self.max_num_batched_tokens or DEFAULT_MAX_NUM_BATCHED_TOKENS[device]
+
+    def seats(self, device: str) -> int:
+        """Return how many requests a step can have. Each takes at least one of its tokens."""
+        return min(self.step_tokens(device), self.max_num_seqs or DEFAULT_MAX_NUM_SEQS[device])
+
     def __post_init__(self) -> None:
         for option in fields(self):
             name, value = option.name, getattr(self, option.name)

@@ -106,6 +106,15 @@ def test_replica_only_autoscaling_adds_groups_and_never_widens():
     assert {sample.width for sample in run.samples} == {1}
 
 
+def test_no_worker_is_given_up_for_a_width_whose_link_has_not_been_timed():
+    rows = sorted([*((time, 400, 200) for time in np.arange(0, 200, 0.8)), (130.1, 1500, 2)])
+    each = simulation(rows, link="slow", gpu={"product_s_per_gb": {1: 0.2, 256: 0.3}})
+    changes = Comparison(simulation=each, max_gpus=8).elastic((1,) * 6).changes
+    widening = next(change for change in changes if "a request needs" in change.reason)
+    assert max(widening.after) == 2
+    assert sum(widening.after) >= sum(widening.before)
+
+
 class Script:
     def __init__(self, rows, shape, *, batcher=CountingBatcher, copy_rate=1e9, **options):
         prices = {"copy_bytes_per_s": copy_rate, "prepare_s": 1.1, "pause_s": 0.049}

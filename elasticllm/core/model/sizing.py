@@ -14,12 +14,7 @@ from elasticllm.core.model.parts import DeltaNet
 from elasticllm.core.model.quant.apply import quantize, quantize_drafter
 from elasticllm.core.model.quant.methods import choose_quantization
 from elasticllm.core.model.sharding import Sharding
-from elasticllm.core.options import (
-    CHEAP_TOKENS,
-    DEFAULT_MAX_NUM_BATCHED_TOKENS,
-    DEFAULT_MAX_NUM_SEQS,
-    EngineOptions,
-)
+from elasticllm.core.options import CHEAP_TOKENS, EngineOptions
 from elasticllm.core.scheduling.batching import SAMPLED_AT_ONCE
 from elasticllm.core.scheduling.scheduler import SchedulerConfig
 from elasticllm.core.sizes import format_size
@@ -76,10 +71,10 @@ class Sizing:
                 f"max_model_len is {options.max_model_len}, but the model's context is {context}: "
                 "ask for at most that"
             )
-        tokens = options.max_num_batched_tokens or DEFAULT_MAX_NUM_BATCHED_TOKENS[self._device]
+        tokens = options.step_tokens(self._device)
         return SchedulerConfig(
             cache=self.cache_plan.shape(tokens),
-            max_num_seqs=min(tokens, options.max_num_seqs or DEFAULT_MAX_NUM_SEQS[self._device]),
+            max_num_seqs=options.seats(self._device),
             max_num_batched_tokens=tokens,
             max_model_len=model.prompt_start + (options.max_model_len or context),
             eos_token_ids=eos_token_ids,

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from elasticllm.core.options import DEFAULT_MAX_NUM_SEQS
 from elasticllm.core.policy.choose.limits import NOTABLE, Limits
 from elasticllm.core.policy.history import History
 from elasticllm.core.policy.observe.observation import Replica
@@ -52,7 +51,7 @@ class Thresholds:
             return f"no request for {seconds:g} s" if is_idle else None
         blocks = sum(max(map(blocks_in_demand, window)) for window in windows)
         sizes = [other.stats.kv_blocks_total for other in others]
-        seats = self.spec.engine.max_num_seqs or DEFAULT_MAX_NUM_SEQS[replica.model.device]
+        seats = self.spec.engine.seats(replica.model.device)
         if (
             blocks > rules.narrow_below * sum(sizes)
             or running > rules.narrow_below * seats * len(others)

@@ -7,7 +7,6 @@ from math import ceil, exp, inf
 from statistics import median_high
 
 from elasticllm.core.layout import useful_widths
-from elasticllm.core.options import DEFAULT_MAX_NUM_BATCHED_TOKENS, DEFAULT_MAX_NUM_SEQS
 from elasticllm.core.policy.forecast import capacity
 from elasticllm.core.policy.forecast.capacity import Capacity, GroupSize, Latencies, total_rate
 from elasticllm.core.policy.forecast.costs import Costs
@@ -98,8 +97,7 @@ class Forecast:
         if not ((mix := self.demand.mix) and (measured := self.costs.measured())):
             return self
         engine, device, misses = spec.engine, model.device, spec.autoscaling.misses
-        seats = engine.max_num_seqs or DEFAULT_MAX_NUM_SEQS[device]
-        step_tokens = engine.max_num_batched_tokens or DEFAULT_MAX_NUM_BATCHED_TOKENS[device]
+        seats, step_tokens = engine.seats(device), engine.step_tokens(device)
         # A state or a window makes a request take more or fewer blocks than its tokens would fill.
         groups, length = {}, ceil(mix.context / mix.output)
         tokens_per_block = length / model.cache.blocks_needed(length)
@@ -120,7 +118,10 @@ class Forecast:
         caution = CAUTION * min(1, max(0, 1 - saved / AMPLE)) if spec.autoscaling.has_targets else 0
         sure = max(UNPROVEN, RATIO * record.proven())
         capacities, assured = {}, {}
-        for width, each in calculated.items():
+        trusted = calculated[max(width for width in widths if width <= widest)]
+        for width in widths:
+            # A long request can force a width that is not safe to try. It replaces no replica yet.
+            each = calculated[width] if width <= widest else min(calculated[width], trusted)
             # Any wait for cache room counts as a miss, so such a capacity has a margin already.
             margin = 1 - caution if each.limit == capacity.COMPUTE else 1
             trust = corrections[width] * (1 if width in measured else UNTRIED)

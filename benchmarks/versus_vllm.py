@@ -16,12 +16,13 @@ from collections.abc import Sequence
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
-from benchmarks import engines
+from benchmarks import engines, vllm_codes
 from benchmarks.engines import MAX_MODEL_LEN, PROMPT_TOKENS, Figure
 from benchmarks.shapes import SHAPES, write_shape
 
 # Between them, these variables place every kernel that either engine compiles and keeps.
 CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT", "CUDA_CACHE_PATH")
+RANDOM_CODES = "W4-random-codes"  # It changes vLLM's weights, so it runs last.
 
 
 class Workload(NamedTuple):
@@ -43,6 +44,7 @@ WORKLOADS = {
     "W4": Workload([(4096, 1)], 9),
     "short": Workload([(100, 1)], 25),
     "W2-sampled": Workload(_MIXED, 1, {"temperature": 0.8, "top_p": 0.95}),
+    RANDOM_CODES: Workload([(4096, 1)], 9),
 }
 
 
@@ -55,7 +57,7 @@ class Row(NamedTuple):
 
 TABLE = {
     "qwen3-32b-fp8": Row("qwen3-32b-fp8"),
-    "qwen3-32b-awq": Row("qwen3-32b-awq"),
+    "qwen3-32b-awq": Row("qwen3-32b-awq", f"W1,W2,W4,{RANDOM_CODES}", {}, vllm_codes.OPTIONS),
     "qwen3-30b-a3b": Row("qwen3-30b-a3b"),
     "gpt-oss-20b": Row("gpt-oss-20b"),
     # vLLM is told to leave the vision tower out, as we do, and to do without FlashInfer.
@@ -115,7 +117,9 @@ def measure(
     if names and (tokens := cache_tokens(engine, llm)):
         figures["KV cache"] = Figure(tokens, "tokens", "higher")
         print(f"{engine} KV cache: {figures['KV cache']}", flush=True)
-    for name in names:
+    for name in sorted(names, key=lambda name: name == RANDOM_CODES):
+        if name == RANDOM_CODES and engine == "vllm":
+            vllm_codes.fill(llm)
         figures[name] = timer.measure(name, WORKLOADS[name].tiny() if tiny else WORKLOADS[name])
     return figures
 

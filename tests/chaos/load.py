@@ -15,6 +15,7 @@ STREAMS = 4
 REQUESTS = 24
 NEVER = {POISON: -100, SLOW: -100}
 SCHEMA = {"type": "array", "items": {"enum": ["north", "south", 12.5, None]}, "minItems": 6}
+THINKING = 'start: "<think>" /[a-z ]{4,16}/ "</think>" @answer'
 
 
 def save_model(folder, family="llama"):
@@ -32,7 +33,8 @@ def _make_request(rng):
     fields |= rng.choice(
         [{}, {"repetition_penalty": 1.3}, {"presence_penalty": 0.8, "frequency_penalty": 0.4}]
     )
-    grammar = {"structured_outputs": StructuredOutputsParams(json=SCHEMA)}
+    frame = THINKING if len(prompt) % 2 else None
+    grammar = {"structured_outputs": StructuredOutputsParams(json=SCHEMA, frame=frame)}
     fields |= grammar if rng.random() < 0.25 else {"ignore_eos": True}
     params = SamplingParams(max_tokens=rng.randint(20, 70), logit_bias=NEVER, **fields)
     return {"prompt_token_ids": prompt}, params
@@ -64,6 +66,7 @@ class Load:
                 params.stop = [text[len(text) * 2 // 3 :][:3]]
         self._answers = await asyncio.gather(*(self._ask(request) for request in self._requests))
         assert {reason for *_, reason in self._answers} == {"stop", "length"}
+        assert any("</think>[" in text for text, *_ in self._answers)
 
     async def run(self):
         async with asyncio.TaskGroup() as streams:

@@ -1,8 +1,10 @@
 """How to reach a worker: addresses, channel settings, the token, and gRPC's errors as ours."""
 
+import hmac
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import grpc
 
@@ -65,6 +67,22 @@ def host_of(address: str) -> str:
 
 def bearer(token: str) -> Metadata:
     return (("authorization", f"Bearer {token}"),)
+
+
+def bears(metadata: Iterable[Any], token: str) -> bool:
+    ((name, expected),) = bearer(token)
+    return hmac.compare_digest(str(dict(metadata).get(name, "")).encode(), expected.encode())
+
+
+def bind(
+    server: grpc.Server | grpc.aio.Server, host: str, port: int, tls: grpc.ServerCredentials | None
+) -> int:
+    """Return the port, which the system chooses if it is 0."""
+    address = join_address(host, port)
+    try:
+        return server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+    except RuntimeError:
+        raise UnavailableError(f"cannot listen on {address}: choose another host or port") from None
 
 
 def open_channel(address: str) -> grpc.Channel:

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, cast
 
 import grpc
 
-from elasticllm.core.errors import UnavailableError
 from elasticllm.core.pool.orders import DoorsOrder, DoorsState, HostOrder, HostState
 from elasticllm.rpc.channel import (
     SERVER_OPTIONS,
     bearer,
-    join_address,
+    bears,
+    bind,
     open_async_channel,
     translated,
 )
@@ -66,16 +66,10 @@ def open_server(
     host: str, port: int, tls: grpc.ServerCredentials | None = None
 ) -> tuple[grpc.aio.Server, int]:
     """Return a server that has yet to be started, and its port."""
-    server, address = grpc.aio.server(options=SERVER_OPTIONS), join_address(host, port)
-    try:
-        port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
-    except RuntimeError:
-        raise UnavailableError(f"cannot listen on {address}: choose another port") from None
-    return server, port
+    server = grpc.aio.server(options=SERVER_OPTIONS)
+    return server, bind(server, host, port, tls)
 
 
 async def check_caller(context: grpc.aio.ServicerContext[Any, Any], key: str) -> None:
-    ((name, expected),) = bearer(key)
-    given = dict(context.invocation_metadata() or ()).get(name, "")
-    if not hmac.compare_digest(str(given).encode(), expected.encode()):
+    if not bears(context.invocation_metadata() or (), key):
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, "this is not the pool's token")

@@ -1,6 +1,5 @@
 """What every call passes through: the token is checked, and our errors become status codes."""
 
-import hmac
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +8,7 @@ from typing import Any
 import grpc
 
 from elasticllm.core.errors import ElasticLLMError, UnauthenticatedError
-from elasticllm.rpc.channel import TOKEN_VARIABLE, bearer
+from elasticllm.rpc.channel import TOKEN_VARIABLE, bears
 
 logger = logging.getLogger(__name__)
 
@@ -18,15 +17,13 @@ OPEN_PREFIX = "/grpc.health.v1.Health/"  # probes carry no token
 
 class Guard(grpc.ServerInterceptor):
     def __init__(self, token: str) -> None:
-        ((self._key, expected),) = bearer(token)
-        self._expected = expected.encode()
+        self._token = token
 
     def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
         handler = continuation(details)
         if handler is None or details.method.startswith(OPEN_PREFIX):
             return handler
-        given = str(dict(details.invocation_metadata).get(self._key, "")).encode()
-        if not hmac.compare_digest(given, self._expected):
+        if not bears(details.invocation_metadata, self._token):
             # Takes the request as a stream, so that none of it is read.
             return grpc.stream_stream_rpc_method_handler(_refuse)
         kind = "_".join(

@@ -11,8 +11,7 @@ import torch
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from elasticllm.core.errors import UnavailableError
-from elasticllm.rpc.channel import SERVER_OPTIONS, join_address
+from elasticllm.rpc.channel import SERVER_OPTIONS, bind, join_address
 from elasticllm.rpc.frames import EXPORT_METHOD
 from elasticllm.rpc.tls import server_credentials
 from elasticllm_proto.v1 import peer_pb2_grpc, worker_pb2, worker_pb2_grpc
@@ -50,13 +49,7 @@ def start_server(worker: Worker, host: str, port: int) -> tuple[grpc.Server, str
     reflection.enable_server_reflection(
         [name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
-    address, tls = join_address(host, port), server_credentials()
-    try:
-        port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
-    except RuntimeError:
-        raise UnavailableError(
-            f"cannot listen on {address}: choose another --host or --port"
-        ) from None
+    port = bind(server, host, port, server_credentials())
     server.start()
     return server, join_address(host, port)
 

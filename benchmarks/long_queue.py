@@ -49,11 +49,12 @@ async def main(model: str, queues: list[int], times: int) -> None:
             await until_queued(llm, RUNNING + count)
             results: dict[str, list[tuple[float, float]]] = {"split": [], "merge": []}
             for name, shape in (("split", [1, 1]), ("merge", [2])) * times:
-                first = len(load.arrivals[0]) - 1
+                firsts = [len(each) - 1 for each in load.arrivals]
                 report = await llm.reshape(shape)
                 await until_queued(llm, RUNNING + count)
                 await load.steps(2)
-                gap = max(b - a for a, b in pairwise(load.arrivals[0][first:]))
+                since = (each[first:] for each, first in zip(load.arrivals, firsts, strict=True))
+                gap = max(b - a for each in since for a, b in pairwise(each))
                 results[name].append((report.pause_s, gap))
             for name, values in results.items():
                 pause, gap = (1000 * median(column) for column in zip(*values, strict=True))

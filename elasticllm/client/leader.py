@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
@@ -15,6 +16,7 @@ from elasticllm.rpc.codec import encode
 from elasticllm.rpc.connection import WorkerConnection
 from elasticllm_proto.v1 import worker_pb2 as pb
 
+_MESSAGE_REQUESTS = 256  # Both ends handle no token while they work on one message.
 _MESSAGE_BYTES = 128 << 10  # so that the engine starts on a large batch before all of it is sent
 
 GapListener = Callable[[float], None]
@@ -41,7 +43,8 @@ class LeaderStream:
         self._on_token_gap = on_token_gap
         self._on_refusal = on_refusal
         self._on_message = on_message
-        self._unsent: dict[str, Sample] = {}
+        self._unsent: OrderedDict[str, Sample] = OrderedDict()  # Its first is quick to find.
+        self._begun: deque[str] = deque()  # These have tokens already, so they pass a long queue.
         self._aborted: list[str] = []
         self._to_send = asyncio.Event()
         self._call: Call | None = None
@@ -50,6 +53,8 @@ class LeaderStream:
     def add(self, sample: Sample) -> None:
         request_id = sample.request.request_id
         self.samples[request_id] = self._unsent[request_id] = sample
+        if sample.tokens:
+            self._begun.append(request_id)
         sample.sent_at = time.monotonic()
         self._to_send.set()
 
@@ -109,13 +114,13 @@ class LeaderStream:
         message = pb.GenerateRequest(abort=self._aborted, model_id=self.model_id)
         self._aborted = []
         size = 0
-        for request_id, sample in list(self._unsent.items()):
-            if size >= _MESSAGE_BYTES:
-                return message
-            del self._unsent[request_id]
-            message.add.append(encode(sample.request, pb.Request))
-            size += message.add[-1].ByteSize()
-        self._to_send.clear()
+        while self._unsent and size < _MESSAGE_BYTES and len(message.add) < _MESSAGE_REQUESTS:
+            request_id = self._begun.popleft() if self._begun else next(iter(self._unsent))
+            if sample := self._unsent.pop(request_id, None):
+                message.add.append(encode(sample.request, pb.Request))
+                size += message.add[-1].ByteSize()
+        if not self._unsent:
+            self._to_send.clear()
         return message
 
     def _receive(self, message: pb.GenerateResponse) -> None:

@@ -91,6 +91,19 @@ async def test_a_handover_is_followed_to_a_worker_that_no_source_lists(fleet):
     assert await generate(client) == [repeated(PROMPT, 30)]
 
 
+async def test_a_request_with_tokens_is_sent_before_a_long_queue_which_goes_in_parts(fleet):
+    worker = await fleet.worker()
+    client = await fleet.client(skip_tokenizer_init=True)
+    params = SamplingParams(temperature=0, max_tokens=2)
+    jobs = [await client.prepare({"prompt_token_ids": PROMPT}, params, "id") for _ in range(600)]
+    jobs[-1].samples[0].add_token(PROMPT[0], now=0)  # It stands for one that a merge has moved.
+    with client.run(jobs, stream=False) as generation:
+        async for _ in generation:
+            pass
+    assert [job.output().outputs[0].token_ids for job in jobs] == [PROMPT[:2]] * 600
+    assert (worker.added[0].output_token_ids, worker.messages) == (PROMPT[:1], 3)
+
+
 async def test_a_request_outlives_its_leader_with_the_same_sampled_tokens(fleet):
     first = await fleet.worker()
     client = await fleet.client(skip_tokenizer_init=True)

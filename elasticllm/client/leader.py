@@ -16,7 +16,7 @@ from elasticllm.rpc.codec import encode
 from elasticllm.rpc.connection import WorkerConnection
 from elasticllm_proto.v1 import worker_pb2 as pb
 
-_MESSAGE_REQUESTS = 256  # Both ends handle no token while they work on one message.
+_MESSAGE_REQUESTS = 256  # Neither end handles a token while it works on one message.
 _MESSAGE_BYTES = 128 << 10  # so that the engine starts on a large batch before all of it is sent
 
 GapListener = Callable[[float], None]
@@ -43,7 +43,8 @@ class LeaderStream:
         self._on_token_gap = on_token_gap
         self._on_refusal = on_refusal
         self._on_message = on_message
-        self._unsent: OrderedDict[str, Sample] = OrderedDict()  # Its first is quick to find.
+        # A plain dict finds its first key more slowly with each one that is taken from the front.
+        self._unsent: OrderedDict[str, Sample] = OrderedDict()
         self._begun: deque[str] = deque()  # These have tokens already, so they pass a long queue.
         self._aborted: list[str] = []
         self._to_send = asyncio.Event()

@@ -18,7 +18,8 @@ from elasticllm.core.sizes import round_up
 from elasticllm_worker.engine.inputs import Shape
 from elasticllm_worker.kernels.tiles import most_tiles
 
-_DECODE_STEPS = (2, 1), (4, 4), (64, 8), (512, 16)  # up to so many requests, sizes this far apart
+# Up to each pair's number of requests, the graphs' sizes are multiples of its second number.
+_DECODE_STEPS = (2, 1), (4, 4), (64, 8), (512, 16)
 _MOST_PROMPTS = 16  # in one graph, where each costs a launch some idle programs
 # Tokens × hidden² at which a layer takes an H100 as long as its launches take the host.
 _LAUNCH_BOUND_WORK = 1 << 33

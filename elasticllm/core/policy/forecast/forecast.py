@@ -120,7 +120,8 @@ class Forecast:
         capacities, assured = {}, {}
         trusted = calculated[max(width for width in widths if width <= widest)]
         for width in widths:
-            # A long request can force a width that is not safe to try. It replaces no replica yet.
+            # A long request can force a width that is not safe to try. Until such a group has run,
+            # it counts as a narrower one, so that it replaces no replicas.
             each = calculated[width] if width <= widest else min(calculated[width], trusted)
             # Any wait for cache room counts as a miss, so such a capacity has a margin already.
             margin = 1 - caution if each.limit == capacity.COMPUTE else 1

@@ -44,8 +44,8 @@ WORKLOADS = {
     "W4": Workload([(4096, 1)], 9),
     "short": Workload([(100, 1)], 25),
     "W2-sampled": Workload(_MIXED, 1, {"temperature": 0.8, "top_p": 0.95}),
-    RANDOM_CODES: Workload([(4096, 1)], 9),
 }
+WORKLOADS[RANDOM_CODES] = WORKLOADS["W4"]
 
 
 class Row(NamedTuple):

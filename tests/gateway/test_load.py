@@ -18,6 +18,14 @@ def post(http, **changes):
     return asyncio.create_task(http.post("/v1/completions", json=BODY | changes))
 
 
+def raw_post(**changes):
+    body = json.dumps(BODY | changes).encode()
+    return (
+        b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-type: application/json\r\n"
+        b"connection: close\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+    )
+
+
 async def metrics(http):
     families = text_string_to_metric_families((await http.get("/metrics")).text)
     return {sample.name: sample.value for family in families for sample in family.samples}
@@ -52,14 +60,11 @@ async def test_a_disconnect_frees_the_worker_and_the_queue(worker, start_gateway
 
 async def test_the_first_of_a_burst_go_to_the_worker_before_the_last_are_parsed(worker, http):
     assert (await post(http)).status_code == 200
-    count, before, body = 4 * REQUESTS_A_TURN, worker.messages, json.dumps(BODY).encode()
+    count, before = 4 * REQUESTS_A_TURN, worker.messages
     callers = [await asyncio.open_connection("127.0.0.1", http.base_url.port) for _ in range(count)]
     assert (await http.get("/health")).status_code == 200
     for _, writer in callers:  # The gateway shares this loop, so it finds them all at once.
-        writer.write(
-            b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-type: application/json\r\n"
-            b"connection: close\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
-        )
+        writer.write(raw_post())
     for reader, writer in callers:
         assert b'"completion_tokens":20' in await reader.read()
         writer.close()
@@ -68,14 +73,10 @@ async def test_the_first_of_a_burst_go_to_the_worker_before_the_last_are_parsed(
 
 async def test_a_reader_that_stalls_holds_up_nobody_and_misses_nothing(worker, start_gateway):
     http = await start_gateway(served_model_name="in every chunk" * 2000)  # to fill the buffers
-    body = json.dumps(BODY | {"stream": True, "max_tokens": 200, "n": 8, "logprobs": 0}).encode()
     with socket.socket() as stalled:
         stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         stalled.connect(("127.0.0.1", http.base_url.port))
-        stalled.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-type: application/json\r\n"
-            b"connection: close\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
-        )
+        stalled.sendall(raw_post(stream=True, max_tokens=200, n=8, logprobs=0))
         await until(lambda: len(worker.added) == 8 and not worker.running)
         assert (await post(http)).status_code == 200
         reader, writer = await asyncio.open_connection(sock=stalled)

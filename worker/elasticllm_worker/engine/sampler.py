@@ -52,10 +52,6 @@ def _logprobs_wanted(row: Row) -> int | None:
     return params.prompt_logprobs if row.position < row.sequence.prompt_len else params.logprobs
 
 
-def _scored(rows: list[Row]) -> list[int]:
-    return [number for number, row in enumerate(rows) if _logprobs_wanted(row) is not None]
-
-
 def _joined(parts: Sequence[Tensor]) -> Tensor:
     """Most steps have one part, which is not worth a copy."""
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
@@ -74,24 +70,28 @@ class Sampler:
         self, logits: Tensor, rows: list[Row], previous: Tensor, masks: Masks | None = None
     ) -> tuple[Tensor, Samples]:
         """Return the tokens on the device too. `previous` is what the last step sampled."""
+        scored = [number for number, row in enumerate(rows) if _logprobs_wanted(row) is not None]
         parts = []
         for first in range(0, len(logits), SAMPLED_AT_ONCE):
             end = first + SAMPLED_AT_ONCE
-            own = {n - first: mask for n, mask in (masks or {}).items() if first <= n < end}
-            parts.append(self._sample_part(logits[first:end], rows[first:end], previous, own))
+            own_scored = [n - first for n in scored if first <= n < end]
+            own_masks = {n - first: mask for n, mask in (masks or {}).items() if first <= n < end}
+            part = slice(first, end)
+            parts.append(
+                self._sample_part(logits[part], rows[part], previous, own_masks, own_scored)
+            )
         tokens = _joined([tokens for tokens, _ in parts])
         columns = zip(*(scores for _, scores in parts if scores), strict=True)
         return tokens, Samples(
             tokens=tokens.to("cpu", non_blocking=True),
-            scored_rows=_scored(rows),
+            scored_rows=scored,
             scores=[_joined(column).to("cpu", non_blocking=True) for column in columns],
             ready=self._device.mark(),
         )
 
     def _sample_part(
-        self, logits: Tensor, rows: list[Row], previous: Tensor, masks: Masks
+        self, logits: Tensor, rows: list[Row], previous: Tensor, masks: Masks, scored: list[int]
     ) -> tuple[Tensor, list[Tensor]]:
-        scored = _scored(rows)
         raw = logits[self._put(scored, np.int64)].float() if scored else None
         if masks:
             self._mask(logits, masks)

@@ -16,6 +16,7 @@ from elasticllm.core.options import EngineOptions
 from elasticllm.simulate.architecture import parse_architecture
 from elasticllm.simulate.demand import Demand, Targets
 from elasticllm.simulate.hardware import Gpu, Link, read_profile
+from elasticllm.simulate.ledger import Ledger
 from elasticllm.simulate.run import Simulation
 from elasticllm.simulate.setup import Setup
 
@@ -33,17 +34,25 @@ def figures(demand: Demand, first_token: np.ndarray, end_to_end: np.ndarray) -> 
     }
 
 
-def compare(raw: dict, gpu: Gpu) -> Iterator[tuple[str, dict, dict]]:
-    setup = Setup(
-        model=parse_architecture(raw["model"], raw["config"]),
+def set_up(model: str, config: dict, options: dict, gpu: Gpu) -> Setup:
+    return Setup(
+        model=parse_architecture(model, config),
         gpu=gpu,
         link=read_profile(Link, "fast"),  # unused at width 1
-        options=EngineOptions(model=raw["model"], **raw["options"]),
+        options=EngineOptions(model=model, **options),
     )
+
+
+def simulate(setup: Setup, demand: Demand) -> Ledger:
+    return Simulation(setup=setup, demand=demand, targets=Targets()).run((1,)).ledger
+
+
+def compare(raw: dict, gpu: Gpu) -> Iterator[tuple[str, dict, dict]]:
+    setup = set_up(raw["model"], raw["config"], raw["options"], gpu)
     print(f"{raw['model']}: {raw['kv_blocks']} KV blocks, and {setup.blocks(1)} simulated")
     for name, real in raw["runs"].items():
         demand = Demand.of(real["rows"])
-        ledger = Simulation(setup=setup, demand=demand, targets=Targets()).run((1,)).ledger
+        ledger = simulate(setup, demand)
         yield (
             f"{raw['model']} | {name}, {len(demand)} requests",
             figures(demand, np.array(real["first_token"]), np.array(real["end_to_end"])),

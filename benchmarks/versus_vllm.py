@@ -34,6 +34,12 @@ class Workload(NamedTuple):
         lengths = [(prompt // 16, max(1, output // 16)) for prompt, output in self.lengths[:4]]
         return self._replace(lengths=lengths, repeats=1)
 
+    def figure(self, seconds: float) -> Figure:
+        rate = sum(output for _, output in self.lengths) / seconds
+        if len(self.lengths) > 1:
+            return Figure(rate, "tokens/s", "higher")
+        return Figure(1000 / rate, "ms a token")
+
 
 _rng = random.Random(0)
 _MIXED = [(_rng.randint(100, 1024), _rng.randint(100, 1024)) for _ in range(256)]
@@ -56,7 +62,7 @@ class Row(NamedTuple):
 
 
 TABLE = {
-    "qwen3-32b-fp8": Row("qwen3-32b-fp8"),
+    "qwen3-32b-fp8": Row("qwen3-32b-fp8", f"W1,W2,W4,{RANDOM_CODES}", {}, vllm_codes.OPTIONS),
     "qwen3-32b-awq": Row("qwen3-32b-awq", f"W1,W2,W4,{RANDOM_CODES}", {}, vllm_codes.OPTIONS),
     "qwen3-30b-a3b": Row("qwen3-30b-a3b"),
     "gpt-oss-20b": Row("gpt-oss-20b"),
@@ -97,10 +103,7 @@ class Timer:
     def measure(self, name: str, workload: Workload, adapters: Sequence[Any] = ()) -> Figure:
         self.seconds(workload, 8, adapters)  # This is a warm-up.
         runs = [self.seconds(workload, 1, adapters) for _ in range(workload.repeats)]
-        rate = sum(output for _, output in workload.lengths) / statistics.median(runs)
-        figure = Figure(1000 / rate, "ms a token")
-        if len(workload.lengths) > 1:
-            figure = Figure(rate, "tokens/s", "higher")
+        figure = workload.figure(statistics.median(runs))
         print(f"{self._engine} {name}: {figure}", flush=True)
         return figure
 

@@ -79,8 +79,8 @@ def body_of(prompt: int, output: int) -> bytes:
     return json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}}).encode()
 
 
-async def ask(http: aiohttp.ClientSession, body: bytes, output: int) -> tuple[float, float]:
-    """Return the seconds to the first token, and for each later one."""
+async def ask(http: aiohttp.ClientSession, body: bytes, output: int) -> tuple[float, ...]:
+    """Return the seconds to the first token, for each later one, and between two events."""
     began, events = time.perf_counter(), []
     headers = {"Content-Type": "application/json"}
     async with http.post("/v1/completions", data=body, headers=headers) as response:
@@ -92,20 +92,23 @@ async def ask(http: aiohttp.ClientSession, body: bytes, output: int) -> tuple[fl
     usage = json.loads((ending := events.pop()[1]).removeprefix(b"data: ")).get("usage") or {}
     if usage.get("completion_tokens") != output:
         raise RuntimeError(f"a stream ended with {ending[:200]!r}")
-    first, last = events[0][0], events[-1][0]
-    return first - began, (last - first) / (output - 1)
+    times = [at for at, _ in events]
+    gap = np.median(np.diff(times) if len(times) > 1 else 0)
+    return times[0] - began, (times[-1] - times[0]) / (output - 1), gap
 
 
 async def run(http: aiohttp.ClientSession, lengths: Lengths) -> dict[str, Figure]:
     requests = [ask(http, body_of(prompt, output), output) for prompt, output in lengths]
     began = time.perf_counter()
-    firsts, paces = 1000 * np.array(await asyncio.gather(*requests)).T
+    firsts, paces, gaps = 1000 * np.array(await asyncio.gather(*requests)).T
     rate = sum(output for _, output in lengths) / (time.perf_counter() - began)
     figures = {"first token, median": Figure(np.median(firsts), "ms")}
     if len(lengths) > 1:
         figures["first token, p99"] = Figure(np.percentile(firsts, 99), "ms")
         figures["output"] = Figure(rate, "tokens/s", "higher")
-    return figures | {"each later token, median": Figure(np.median(paces), "ms")}
+    # A first token that comes late makes the later ones look fast, but leaves the usual gap alone.
+    figures["between tokens, median"] = Figure(np.median(gaps), "ms")
+    return figures | {"each later token, mean": Figure(np.median(paces), "ms")}
 
 
 async def measure(

@@ -29,9 +29,10 @@ def check_dense(
 ):
     torch.manual_seed(0)
     matrix, (values,) = random_matrix(tiling, outputs, inputs, row=row, device=device)
-    x, bias = (
-        torch.randn(shape, device=device).to(dtype) for shape in ((tokens, inputs), (outputs,))
-    )
+    # A product may read the rows behind its input, but they must not change its result.
+    x = torch.full((tokens + 5, inputs), torch.nan, device=device, dtype=dtype)[:tokens]
+    x.copy_(torch.randn(tokens, inputs, device=device))
+    bias = torch.randn(outputs, device=device).to(dtype)
     if activation:
         found = products.gated(x, matrix, bias, activation)
     else:

@@ -11,10 +11,11 @@ from elasticllm_worker.kernels.cuda import decode, delta_net, delta_net_prefill,
 from elasticllm_worker.kernels.cuda.experts import sum_experts
 from elasticllm_worker.kernels.cuda.gated import gated_product
 from elasticllm_worker.kernels.cuda.gpu import Gpu
-from elasticllm_worker.kernels.cuda.matmul import TOKEN_TILES, few_token_product
+from elasticllm_worker.kernels.cuda.matmul import few_token_product
 from elasticllm_worker.kernels.cuda.paged import Layer
 from elasticllm_worker.kernels.cuda.prefill import prefill
 from elasticllm_worker.kernels.cuda.routing import FULL_TILE_TOKENS, route
+from elasticllm_worker.kernels.cuda.spare_rows import TOKEN_TILES, new_rows
 from elasticllm_worker.kernels.interface import (
     SILU,
     Activation,
@@ -108,7 +109,7 @@ class CudaKernels:
         kv_scales: Tensor | None = None,
     ) -> Tensor:
         count, heads, width, dim = qkv.shape
-        out = qkv.new_empty(count, heads * (width - 2) * dim)
+        out = new_rows(count, heads * (width - 2) * dim, qkv.dtype, qkv.device)
         if cache.dtype == torch.float8_e4m3fn and not self._gpu.converts_fp8:
             cache = cache.view(torch.uint8)
         layer = Layer(
@@ -131,7 +132,7 @@ class CudaKernels:
     def delta_net(
         self, qkvz: Tensor, ba: Tensor, net: DeltaNet, batch: Batch, inputs: Cells, states: Cells
     ) -> Tensor:
-        out = qkvz.new_empty(len(qkvz), net.a_log.numel() * len(net.norm))
+        out = new_rows(len(qkvz), net.a_log.numel() * len(net.norm), qkvz.dtype, qkvz.device)
         if batch.num_decodes:
             delta_net.decode(self._gpu, qkvz, ba, net, batch, inputs, states, out)
         if len(batch.tiles):

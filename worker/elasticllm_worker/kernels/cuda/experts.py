@@ -16,6 +16,7 @@ from elasticllm_worker.kernels.cuda.gpu import (
 )
 from elasticllm_worker.kernels.cuda.routing import load_tile
 from elasticllm_worker.kernels.cuda.rowwise import gated
+from elasticllm_worker.kernels.cuda.spare_rows import new_rows
 from elasticllm_worker.kernels.interface import (
     Activation,
     Experts,
@@ -47,7 +48,8 @@ def sum_experts(
         gpu, x, routing.tiles, experts.gate_up, experts.gate_up_bias, experts.activation
     )
     results = _product(gpu, hidden, routing.tiles, experts.down, experts.down_bias, None)
-    (tokens, channels), top_k, out = x.shape, routing.tiles.top_k, torch.empty_like(x)
+    (tokens, channels), top_k = x.shape, routing.tiles.top_k
+    out = new_rows(tokens, channels, x.dtype, x.device)
     _sum[(tokens, ceil_div(channels, _SUM_COLUMNS))](
         *(results, routing.experts, routing.weights, add, out),
         *(routing.held.start, routing.held.stop, channels, top_k, _SUM_COLUMNS),

@@ -20,17 +20,16 @@ from elasticllm_worker.kernels.cuda.gpu import (
     Gpu,
     arrives_last,
     ceil_div,
-    power_of_two,
     prefetch,
     start_next_kernel,
     wait_for_inputs,
 )
 from elasticllm_worker.kernels.cuda.rowwise import gated
+from elasticllm_worker.kernels.cuda.spare_rows import new_rows, token_tile, whole_tiles
 from elasticllm_worker.kernels.interface import Activation
 
 Kind = Literal["column", "relu", "row", "gated"]
 
-TOKEN_TILES = (16, 32, 64, 128)
 _COLUMNS = 64
 _PREFETCH_BYTES = 4 << 20  # more than this delays the kernels in between
 
@@ -65,10 +64,10 @@ def few_token_product(
     m, k = x.shape
     n = weight.shape[1 if kind == "row" else 0]
     width = n // 2 if kind == "gated" else n
-    out = x.new_empty(m, ceil_div(width, 16) * 16)
+    out = new_rows(m, ceil_div(width, 16) * 16, x.dtype, x.device)
     if k % 8:
         x = functional.pad(x, (0, -k % 8))
-    tokens = max(power_of_two(m), TOKEN_TILES[0])
+    tokens = token_tile(m)
     depth, stages = _tiling(tokens, kind)
     tiles = ceil_div(n, _COLUMNS)
     splits = _splits(gpu, tiles, k // depth)
@@ -78,7 +77,7 @@ def few_token_product(
     ahead = _PREFETCH_BYTES // (2 * tiles * splits * _COLUMNS * depth)
     tile = [depth, _COLUMNS] if kind == "row" else [_COLUMNS, depth]
     _product[(tiles, splits)](
-        TensorDescriptor.from_tensor(x, [tokens, depth]),
+        TensorDescriptor.from_tensor(whole_tiles(x, tokens), [tokens, depth]),
         TensorDescriptor.from_tensor(weight, tile),
         *(weight, bias, out, parts, counters, m, n, k, out.shape[1], ahead),
         *(tokens, _COLUMNS, depth, kind, activation),

@@ -13,6 +13,7 @@ from elasticllm_worker.kernels.cuda.gpu import (
     start_next_kernel,
     wait_for_inputs,
 )
+from elasticllm_worker.kernels.cuda.spare_rows import new_rows
 from elasticllm_worker.kernels.interface import Activation
 
 _GATE_TILE = 2048
@@ -38,7 +39,8 @@ def add_rms_norm(
     gpu: Gpu, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float
 ) -> tuple[Tensor, Tensor]:
     count, channels = x.shape
-    out, total = (x.new_empty(x.shape), x) if residual is None else (x, residual)
+    out = new_rows(count, channels, x.dtype, x.device) if residual is None else x
+    total = x if residual is None else residual
     width = power_of_two(channels)
     _add_rms_norm[(count,)](
         *(x, total, weight, out, eps, offset, int(residual is not None), channels, width),
@@ -114,7 +116,7 @@ def _sigmoid_gate(x, gate, channels, EACH: tl.constexpr, TILE: tl.constexpr, OVE
 
 
 def activate(gpu: Gpu, pairs: Tensor, activation: Activation) -> Tensor:
-    out = pairs.new_empty(len(pairs), pairs.shape[1] // 2)
+    out = new_rows(len(pairs), pairs.shape[1] // 2, pairs.dtype, pairs.device)
     size = out.numel()
     _gate[(ceil_div(size, _GATE_TILE),)](
         pairs, out, size, _GATE_TILE, activation, num_warps=8, **gpu.overlap

@@ -15,6 +15,7 @@ from elasticllm_worker.kernels.cuda.gpu import (
     start_next_kernel,
     wait_for_inputs,
 )
+from elasticllm_worker.kernels.cuda.spare_rows import new_rows
 from elasticllm_worker.quant import matrix
 from elasticllm_worker.quant.products import Fp8Rows
 
@@ -26,7 +27,7 @@ _ROWS = 16
 
 def empty_rows(count: int, channels: int, dtype: torch.dtype, device: torch.device) -> Fp8Rows:
     groups = ceil_div(channels, tiling.DEPTH)
-    codes = torch.empty(count, groups * tiling.DEPTH, dtype=torch.float8_e4m3fn, device=device)
+    codes = new_rows(count, groups * tiling.DEPTH, torch.float8_e4m3fn, device)
     return Fp8Rows(codes, torch.empty(groups, count, dtype=torch.float32, device=device), dtype)
 
 

@@ -38,6 +38,7 @@ from elasticllm_worker.kernels.cuda.gpu import (
     start_next_kernel,
     wait_for_inputs,
 )
+from elasticllm_worker.kernels.cuda.spare_rows import new_rows, whole_tiles
 from elasticllm_worker.kernels.interface import Activation, ExpertTiles
 from elasticllm_worker.quant.cuda.activations import DEPTH, FP8_MAX, LEAST_MAGNITUDE, empty_rows
 from elasticllm_worker.quant.cuda.launch import Launch
@@ -80,20 +81,14 @@ def product(
     (m, k), form = rows.shape, matrix.tiling.form
     top_k = experts.top_k if experts and activation else 1
     shape = m * top_k, matrix.outputs // (2 if activation else 1)
-    out = (
-        empty_rows(*shape, x.dtype, rows.device)
-        if quantized
-        else rows.new_empty(shape, dtype=x.dtype)
-    )
+    out = (empty_rows if quantized else new_rows)(*shape, x.dtype, rows.device)
     token_tiles = len(experts.tiles) if experts else ceil_div(m, launch.tokens)
     columns = ceil_div(matrix.outputs, launch.outputs)
     programs = token_tiles * launch.sharing or min(token_tiles * columns, gpu.multiprocessors)
     shares = token_tiles * (launch.sharing + columns) if launch.sharing else 1
     ahead = launch.prefetch // (programs * launch.outputs * (128 if form.is_fp8 else 64))
-    x_layout = _swizzled(8 * rows.itemsize, 2)
-    x_block = [launch.tokens, tiling.DEPTH]
     _product[(programs,)](
-        *(rows, None if experts else TensorDescriptor.from_tensor(rows, x_block, x_layout)),
+        *(rows, None if experts else _token_tiles(rows, launch.tokens)),
         *(x_scales, matrix.codes, _fp8_panels(matrix) if form.is_fp8 else None, matrix.scales),
         *(matrix.factors, bias, *(out[:2] if isinstance(out, Fp8Rows) else (out, None))),
         *(rows.new_empty(shares * launch.tokens * launch.outputs, dtype=torch.float32), counters),
@@ -112,6 +107,11 @@ def product(
         **gpu.overlap,
     )
     return out
+
+
+def _token_tiles(rows: Tensor, tokens: int) -> TensorDescriptor:
+    layout = _swizzled(8 * rows.itemsize, 2)
+    return TensorDescriptor.from_tensor(whole_tiles(rows, tokens), [tokens, tiling.DEPTH], layout)
 
 
 def _fp8_panels(matrix: QuantizedMatrix) -> TensorDescriptor:

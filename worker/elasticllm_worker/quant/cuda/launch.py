@@ -7,12 +7,12 @@ matrix, which a reshape changes, decides only `sharing`, and that is an argument
 from typing import NamedTuple
 
 from elasticllm_worker.kernels.cuda.gpu import Gpu, ceil_div
+from elasticllm_worker.kernels.cuda.spare_rows import TOKEN_TILES
 from elasticllm_worker.quant.matrix import QuantizedMatrix
 
 MOST_16_BIT_TOKENS = 64  # up to here, reading FP8 weights takes longer than any product with them
 MANY_TOKENS = 768  # from here on, there are enough jobs for every multiprocessor
-_TOKEN_TILES = (16, 32, 64, 128)
-WARM_UP_SIZES = (*_TOKEN_TILES, 1024)
+WARM_UP_SIZES = (*TOKEN_TILES, 1024)
 _FEWEST_STEPS = 4  # in a program that shares its columns
 _SHARED_MEMORY = 208 << 10  # for the steps in flight; storing the results takes the rest
 
@@ -29,7 +29,7 @@ class Launch(NamedTuple):
 
 def token_tile(gpu: Gpu, count: int) -> int:
     """Without Hopper, the largest tile would not fit in the registers."""
-    tiles = _TOKEN_TILES if gpu.hopper else _TOKEN_TILES[:-1]
+    tiles = TOKEN_TILES if gpu.hopper else TOKEN_TILES[:-1]
     return next((tile for tile in tiles if count <= tile), tiles[-1])
 
 
@@ -51,7 +51,7 @@ def for_hopper(
     most = min(gpu.multiprocessors // token_tiles, columns * tiles // _FEWEST_STEPS)
     steps = {0: float(ceil_div(token_tiles * columns, gpu.multiprocessors) * tiles)}
     if most:
-        steps[most] = columns * tiles / most + 1.5 * delay
+        steps[most] = columns * tiles / most + 2 * delay
     if (splits := most // columns) > 1:  # then each program has a part of only one column
         steps[splits * columns] = tiles / splits + delay
     return launch._replace(sharing=min(steps, key=steps.__getitem__))

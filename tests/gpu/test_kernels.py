@@ -103,8 +103,9 @@ class FamilyCases(cases.AttentionOptionCases, ExpertCases, DeltaNetCases, DeltaN
         sequences = [(1, 1), (1, 40), (700, 700), (130, 200)]
         check_delta_net(kernels, sequences, device, dtype, heads=5, padding=3, **QWEN_DELTA_NET)
 
-    def test_long_prompts_with_an_fp8_cache(self, kernels, device, dtype):
-        sequences = [(1, 9000), (1, 3), (2000, 2000), (777, 3000), (2, 2)]
+    @pytest.mark.parametrize("context", [3000, 9000])  # The longer is too long for a 16-bit copy.
+    def test_long_prompts_with_an_fp8_cache(self, kernels, device, dtype, context):
+        sequences = [(1, 9000), (1, 3), (2000, 2000), (777, context), (2, 2)]
         cases.check_attention(kernels, sequences, device, dtype, fp8=True, rotated=0, **LLAMA)
 
     def test_long_prompts_with_norms(self, kernels, device, dtype):

@@ -45,7 +45,8 @@ def sliced(shape, device, dtype):
 
 
 def check_products(kernels, device, dtype, tokens, channels, width, activation=SILU):
-    x = torch.randn(tokens, channels, device=device, dtype=dtype)
+    # A product may read the rows behind its input, but they must not change its result.
+    x = sliced((tokens, channels), device, dtype).mul_(4)
     weight, bias = sliced((width, channels), device, dtype), sliced((width,), device, dtype)
     pairs = sliced((width, 2, channels), device, dtype)
     expected = x.double() @ weight.double().T
@@ -208,6 +209,14 @@ class AttentionOptionCases(Seeded):
     def test_an_fp8_cache(self, kernels, device, dtype):
         """Nothing is rotated, since the slightest error could round K to another FP8 value."""
         self.check(kernels, device, dtype, fp8=True, rotated=0, dim=128)
+
+    @pytest.mark.parametrize("options", [{"dim": 128}, {"dim": 80, "heads_in_blocks": True}])
+    def test_long_prompts_read_a_copy_of_an_fp8_cache(
+        self, kernels, device, dtype, options, monkeypatch
+    ):
+        monkeypatch.setattr("elasticllm_worker.kernels.cuda.widen.FEWEST_TOKENS", 64)
+        sequences = [(1, 70), (1, 3), (50, 50), (30, 97), (2, 2)]
+        check_attention(kernels, sequences, device, dtype, fp8=True, rotated=0, **options)
 
 
 class PaddingCases(Seeded):

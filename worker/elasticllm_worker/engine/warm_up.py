@@ -31,6 +31,8 @@ def warm_up(model: LoadedModel) -> None:
         return
     model.store.hold([0], 1)
     runner = Runner(model, [range(1)], 0, Communicator(), model.store.bank)
+    if model.options.has_fp8_cache:  # A long prompt has kernels of its own, but never in a graph.
+        sizes += (runner.graph_shapes.most_tokens + 1,)
     # The largest graph comes before the others, which then fit in its memory.
     counts = {runner.graph_shapes.most_tokens}
     counts |= {min(size, limits.max_num_batched_tokens) for size in sizes}

@@ -45,6 +45,8 @@ _WEIGHT_ROOM = tl.constexpr(4)  # after each row of a stretch's result, which ke
 
 def _tiling(gpu: Gpu, wide: int, itemsize: int) -> tuple[int, int, int, int]:
     """Keys in a tile, and programs on a multiprocessor, where one computes while another waits."""
+    if gpu.hopper and (wide, itemsize) == (128, 1):
+        return 64, 3, 3, 4  # Converting FP8 takes time, which a third program hides.
     tile_bytes = 32768 if gpu.hopper and itemsize == 2 else 16384
     keys = max(min(tile_bytes // (wide * itemsize), 128), 16)
     return keys, 2 if keys * wide * max(itemsize, 2) >= 32768 else 4, 2, 4

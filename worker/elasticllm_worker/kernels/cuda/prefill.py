@@ -29,6 +29,7 @@ from elasticllm_worker.kernels.cuda.paged import (
     to_operand,
     to_stored,
 )
+from elasticllm_worker.kernels.cuda.widen import widened
 from elasticllm_worker.kernels.interface import Batch
 
 _STORE_ELEMENTS = 2048
@@ -59,6 +60,7 @@ def prefill(gpu: Gpu, layer: Layer, batch: Batch) -> None:
     if prepare:
         layer = layer._replace(norm=None, rotary=None)
         form = layer.form()
+    layer, batch = widened(gpu, layer, batch)
     plain = layer.window is None and layer.softcap is None
     if gpu.gluon and layer.qkv.itemsize == 2 and dim in (64, 128) and plain:
         # Not at the top: under another release of Triton, it may not even import.

@@ -49,6 +49,7 @@ class Sleeper:
                 self._fill()
             except BaseException:
                 if self._level:
+                    self._model.device.wait()  # Copies into the first shards may be under way.
                     self._model.store.hold((), 0)
                 raise
         self._tell_leader(missing=False)
@@ -57,12 +58,17 @@ class Sleeper:
 
     def _fill(self) -> None:
         model, epoch = self._model, self._membership.epoch
+        # The first shards are copied while the others get their pages, which takes about as long.
+        first = sorted(self._shards)[: len(self._shards) // 4]
+        if self._shared and first:
+            model.store.hold(first, 0)
+            self._shared.restore(first)
         model.store.hold(self._shards, epoch.kv_blocks if epoch else 0)
         with model.store.filling(self._shards):
             if self._copy:
                 self._copy.restore()
             elif self._shared:
-                self._shared.restore(self._shards)
+                self._shared.restore(self._shards.difference(first))
             if self._level == DISCARD:
                 model.fill(self._shards, None, common=True)
             elif self._outdated:

@@ -43,7 +43,8 @@ SHAPES["tiny"] |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_va
 TEN = ["llama-3-8b"] * 4 + ["llama-3.2-3b"] * 2 + ["llama-3.2-1b"] * 4  # They take 81 GiB.
 ZIPF, TARGET_SHARE, TARGET_TTFT_S, TARGET_TPOT_S = 1.2, 0.95, 2.0, 0.1
 CONTEXT = 8192  # It holds the longest request that the highest rate takes from the trace.
-STEP = 2048  # A shorter step needs fewer activations, and so leaves room for other models.
+# Smaller steps need fewer activations, and so leave room for other models.
+SMALL_STEPS = {"maxNumBatchedTokens": 2048, "maxNumSeqs": 64}
 # One request of this length needs most of a device, so that no two models share one.
 ENDLESS_CONTEXT = 1 << 20
 
@@ -310,7 +311,7 @@ async def many(bench: Bench) -> None:
         context, highest = ENDLESS_CONTEXT if swaps else CONTEXT, 0.0
         members = {name: bench.member(bench.model(by_name[name]), context, 10) for name in names}
         for member in () if swaps else members.values():
-            member["engine"]["maxNumBatchedTokens"] = STEP
+            member["engine"] |= SMALL_STEPS
             member["autoscaling"]["targetTpotSeconds"] = TARGET_TPOT_S
         async with bench.pool(members, deviceMemory="40GiB", hostCache="84GiB", spares=3) as http:
             for name in names:

@@ -115,6 +115,8 @@ class LeaderStream:
         message = pb.GenerateRequest(abort=self._aborted, model_id=self.model_id)
         self._aborted = []
         size = 0
+        if len(self._unsent) <= _MESSAGE_REQUESTS:  # A short queue keeps the router's order.
+            self._begun.clear()
         while self._unsent and size < _MESSAGE_BYTES and len(message.add) < _MESSAGE_REQUESTS:
             request_id = self._begun.popleft() if self._begun else next(iter(self._unsent))
             if sample := self._unsent.pop(request_id, None):

@@ -10,6 +10,7 @@ from elasticllm.client.client import Client
 from elasticllm.client.defaults import SamplingDefaults
 from elasticllm.client.generation import Generation, Job
 from elasticllm.client.model import Model
+from elasticllm.client.sample import Sample
 from elasticllm.client.status import describe
 from elasticllm.core.errors import ElasticLLMError
 from elasticllm.core.pool.lead import Progress, lead_of
@@ -49,10 +50,7 @@ class MemberClient(Client):
     def lead_s(self) -> float:
         if self._model_waiters or not self.target_tpot_s:
             return 0.0
-        requests = (
-            Progress(len(sample.tokens), sample.first_token_at or 0, sample.last_token_at or 0)
-            for sample in (*self.router.held, *self.router.placed)
-        )
+        requests = map(_progress, (*self.router.held, *self.router.placed))
         return lead_of(requests, self.target_tpot_s, time.monotonic())
 
     async def wait_for_model(self, timeout: float | None = None) -> Model:
@@ -77,6 +75,11 @@ class MemberClient(Client):
         was_closed, self.router.is_closed = self.router.is_closed, not is_open
         self.router.waits = waits
         if is_open and was_closed:
+            # Paused streams have all their KV to compute again, and a new request must not wait
+            # for that.
+            if target_s := self.target_tpot_s:
+                held = sorted(self.router.held, key=lambda each: _progress(each).due_at(target_s))
+                self.router.held = dict.fromkeys(held)
             self.router.review()
 
     def recall(self) -> None:
@@ -106,6 +109,10 @@ class MemberClient(Client):
             model.sampling_defaults = defaults.for_checkpoint(
                 model.info.generation_config, is_released_family=model.is_released_family
             )
+
+
+def _progress(sample: Sample) -> Progress:
+    return Progress(len(sample.tokens), sample.first_token_at or 0, sample.last_token_at or 0)
 
 
 async def complete_status(

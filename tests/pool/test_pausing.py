@@ -59,6 +59,18 @@ async def test_a_short_request_does_not_wait_for_another_models_long_one(folders
         assert not any(client.router.resumes for client in pool.clients.values())
 
 
+async def test_a_new_request_goes_before_its_models_paused_streams(folders, members):
+    members["a"] = members["a"] | {"engine": {"maxNumSeqs": 1}}
+    async with a_in_mid_answer(members, 250) as (pool, long):
+        is_paused = asyncio.Event()
+        other = asyncio.create_task(generate(pool.clients["b"], PROMPT, 100, is_paused.set))
+        await is_paused.wait()
+        short = await generate(pool.clients["a"], PROMPT, 8)
+        assert not long.done()
+        assert_greedy(folders["a"], [PROMPT] * 2, [await long, short])
+        assert_greedy(folders["b"], [PROMPT], [await other])
+
+
 async def test_a_model_that_is_being_rolled_out_is_not_paused(folders, members):
     async with a_in_mid_answer(members, 150) as (pool, long):
         await pool.apply(parse_pool(pool_file(POOL, members | {"a": members["b"]}).encode()))

@@ -117,18 +117,23 @@ class Lodger(Resident):
         )
         return replace(tenant, requests=self.traffic.open_requests)  # Some are on their way.
 
-    def place(self, worker: str, device: str, node: str, now: float, *, after_park: bool) -> None:
+    def place(
+        self, worker: str, device: str, node: str, now: float, link_at: float, *, after_park: bool
+    ) -> float:
+        """The device's link is busy with other weights until `link_at`. Return the new time."""
         process = self.fleet.processes[worker]
         process.listed = replace(process.listed, node=node, problem=None)
         seconds = after_park * PARK_S + PROCESS_S * (self._last_devices.get(worker) != device)
         if layout := process.stats.layout:
             rate = HOST_BYTES_PER_S if node in self.cached_on else DISK_BYTES_PER_S
-            seconds += MAPPING_S + self.own.setup.info.weight_bytes / layout.width / rate
-            self._wakes_at = max(now + seconds, self._wakes_at if self._wakes_at < inf else 0)
+            link_at = max(link_at, now + seconds + MAPPING_S)
+            link_at += self.own.setup.info.weight_bytes / layout.width / rate
+            self._wakes_at = max(link_at, self._wakes_at if self._wakes_at < inf else 0)
         else:  # Its controller loads it.
             process.runs_at = self.start + now + seconds
             self._starts_at = now + seconds
         self.devices[worker], self._tenant = device, None
+        return link_at
 
     def set_cached_on(self, nodes: frozenset[str]) -> None:
         self.cached_on, self._tenant = nodes, None
@@ -157,6 +162,8 @@ class Lodger(Resident):
         )
         self.traffic.is_closed = is_closed or not self.is_awake or is_homeless
         if self.traffic.held and not self.traffic.is_closed:
+            if target_s := self.own.member.spec.autoscaling.target_tpot_s:
+                self.traffic.held.sort(key=lambda job: job.progress(job.last_at).due_at(target_s))
             self.traffic.poll(self.fleet.now)
 
     def decline(self, wait: Problem) -> None:

@@ -70,6 +70,7 @@ class PoolSimulation:
         self.devices, self._holdings = Devices(plan), Holdings()
         self._actions = Counter[tuple[str, type[PoolAction]]]()
         self._neighbours = set[str]()  # the models that share a device
+        self._links_at: dict[str, float] = {}  # when each device can take in more weights
         self._move_in()
 
     def run(self, on_progress: OnProgress = lambda seconds: None) -> PoolRun:
@@ -177,7 +178,10 @@ class PoolSimulation:
                     device: self.devices.by_name[device].node for device in action.seats.values()
                 }
                 for seat, at in action.seats.items():
-                    lodger.place(_worker(seat), at, nodes[at], now, after_park=at in freed)
+                    link_at = self._links_at.get(at, -inf)
+                    self._links_at[at] = lodger.place(
+                        _worker(seat), at, nodes[at], now, link_at, after_park=at in freed
+                    )
                 lodger.set_cached_on(lodger.cached_on.union(nodes.values()))
             case Reclaim():
                 lodger.reclaim(_worker(action.seat), action.reason)

@@ -14,6 +14,8 @@ from elasticllm.core.scheduling.step import StepPlan
 from elasticllm.simulate.architecture import Architecture
 from elasticllm.simulate.hardware import Gpu, Link
 
+# A plain layer launches seven kernels. Routing to experts and adding their results take three more.
+ROUTING_LAYERS = 3 / 7
 STATE_BYTES = 8  # A step reads and writes each float32 of a recurrent state.
 STATE_FLOPS = 8  # A token decays a state, reads it twice, and adds to it.
 
@@ -28,18 +30,32 @@ def product_seconds(per_gb: Mapping[int, float], tokens: ArrayLike) -> NDArray[A
 def _matrix_seconds(
     matrices: Iterable[Linear | ExpertLinear], gpu: Gpu, tokens: NDArray[Any]
 ) -> NDArray[Any]:
-    """Quantizing shortens a product's reading by the bytes saved, and its arithmetic only in FP8.
+    """Quantizing shortens a product's reading by the bytes saved, and changes its arithmetic.
 
     The profile's last point is taken to be all arithmetic, which is in proportion to the tokens.
     """
     read = computed = 0.0
     for each in matrices:
-        is_fp8 = each.packing and each.packing.tiling.form.is_fp8
         read += sum(param.size(gpu.dtype) for param in each.params() if param != each.bias)
-        computed += each.weight.size(gpu.dtype) / ((is_fp8 and gpu.fp8_speedup) or 1)
+        computed += each.weight.size(gpu.dtype) / _speedup(each, gpu)
     whole, last = product_seconds(gpu.product_s_per_gb, tokens), max(gpu.product_s_per_gb)
     arithmetic = np.minimum(whole, gpu.product_s_per_gb[last] * tokens / last)
     return np.asarray((read * (whole - arithmetic) + computed * arithmetic) / 1e9)
+
+
+def _speedup(matrix: Linear | ExpertLinear, gpu: Gpu) -> float:
+    if not matrix.packing:
+        return 1
+    return (gpu.fp8_speedup if matrix.packing.tiling.form.is_fp8 else gpu.four_bit_speedup) or 1
+
+
+def _launch_seconds(model: Architecture, gpu: Gpu) -> float:
+    """Return the part of a step that depends on neither its tokens nor the width."""
+    layers, routed = model.description.layers, list(model.description.parts(Experts))
+    packings = [each.packing for layer in layers for each in layer.parts(Linear)]
+    packings += [matrix.packing for each in routed for matrix in (each.gate_up, each.down)]
+    unpacking_s = sum(map(bool, packings)) * (gpu.quantized_s or 0)
+    return gpu.layer_s * (model.layers + ROUTING_LAYERS * len(routed)) + unpacking_s
 
 
 class StepCosts:
@@ -66,7 +82,7 @@ class StepCosts:
         all_reduces = latency + self.all_reduce_token_s * counts
         matrices = (each for layer in model.description.layers for each in layer.parts(Linear))
         by_tokens = share * _matrix_seconds(matrices, gpu, counts)
-        by_tokens += all_reduces * self.all_reduces + gpu.layer_s * model.layers
+        by_tokens += all_reduces * self.all_reduces + _launch_seconds(model, gpu)
         by_tokens += gpu.activation_s * model.layers * model.hidden * share * counts
         for experts in model.description.parts(Experts):
             by_tokens += _expert_seconds(experts, gpu, width, share, counts)

@@ -55,6 +55,8 @@ class Gpu(Profile):
     kv_bytes_per_s: Rate
     attention_flops: Rate
     fp8_speedup: float | None = Field(default=None, ge=0.01, le=100, strict=True)
+    four_bit_speedup: float | None = Field(default=None, ge=0.01, le=100, strict=True)
+    quantized_s: Seconds | None = None
     layer_s: Seconds = 0
     activation_s: Seconds = 0
     request_s: Seconds = 0

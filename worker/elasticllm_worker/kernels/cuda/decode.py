@@ -43,10 +43,11 @@ _SEQUENCES = 512  # in one launch
 _WEIGHT_ROOM = tl.constexpr(4)  # after each row of a stretch's result, which keeps the rows aligned
 
 
-def _tiling(gpu: Gpu, wide: int, itemsize: int) -> tuple[int, int, int, int]:
+def _tiling(gpu: Gpu, rows: int, wide: int, itemsize: int) -> tuple[int, int, int, int]:
     """Keys in a tile, and programs on a multiprocessor, where one computes while another waits."""
-    if gpu.hopper and (wide, itemsize) == (128, 1):
-        return 64, 3, 3, 4  # Converting FP8 takes time, which a third program hides.
+    # A third program hides the conversion of FP8. With more rows, it would not have the registers.
+    if gpu.hopper and (wide, itemsize) == (128, 1) and rows <= 4:
+        return 64, 3, 3, 4
     tile_bytes = 32768 if gpu.hopper and itemsize == 2 else 16384
     keys = max(min(tile_bytes // (wide * itemsize), 128), 16)
     return keys, 2 if keys * wide * max(itemsize, 2) >= 32768 else 4, 2, 4
@@ -55,7 +56,7 @@ def _tiling(gpu: Gpu, wide: int, itemsize: int) -> tuple[int, int, int, int]:
 def decode(gpu: Gpu, counters: Tensor, layer: Layer, batch: Batch) -> None:
     heads, form = layer.qkv.shape[1], layer.form()
     rows = power_of_two(form.group)
-    keys, resident, stages, warps = _tiling(gpu, form.wide, layer.cache.itemsize)
+    keys, resident, stages, warps = _tiling(gpu, rows, form.wide, layer.cache.itemsize)
     programs = max(resident * gpu.multiprocessors // heads, 1)
     for first in range(0, batch.num_decodes, _SEQUENCES):
         count = min(batch.num_decodes - first, _SEQUENCES)
@@ -69,8 +70,8 @@ def decode(gpu: Gpu, counters: Tensor, layer: Layer, batch: Batch) -> None:
             *(rows, keys, _SEQUENCES, form),
             num_stages=stages,
             num_warps=warps,
-            # With fewer registers a third program would fit, and they would spread unevenly.
-            maxnreg=255 if resident == 2 else None,
+            # If more or fewer programs fitted on a multiprocessor, they would spread unevenly.
+            maxnreg={2: 255, 3: 168}.get(resident),
             **gpu.overlap,
         )
 

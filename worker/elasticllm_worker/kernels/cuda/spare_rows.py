@@ -19,9 +19,8 @@ def token_tile(count: int) -> int:
 
 def new_rows(count: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Returns an empty [count, width], whose memory goes on to the end of its last tile."""
-    return torch.empty(round_up(count, token_tile(count)), width, dtype=dtype, device=device)[
-        :count
-    ]
+    rows = round_up(count, token_tile(count))
+    return torch.empty(rows, width, dtype=dtype, device=device)[:count]
 
 
 def whole_tiles(x: Tensor, tile: int) -> Tensor:

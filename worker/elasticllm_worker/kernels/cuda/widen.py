@@ -15,7 +15,7 @@ from elasticllm_worker.kernels.cuda.gpu import Gpu, wait_for_inputs
 from elasticllm_worker.kernels.cuda.paged import BLOCK, Layer, from_stored, head_cache
 from elasticllm_worker.kernels.interface import Batch
 
-FEWEST_TOKENS = 1024  # With fewer, the copy takes longer than it saves.
+FEWEST_TOKENS = 1024  # A shorter prompt reads each key too few times to be worth a launch.
 
 
 def widened(gpu: Gpu, layer: Layer, batch: Batch) -> tuple[Layer, Batch]:

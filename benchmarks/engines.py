@@ -18,6 +18,7 @@ import psutil
 
 ENGINES = ["elasticllm", "vllm"]
 MAX_MODEL_LEN = 4608
+SIZING = {"max_model_len": MAX_MODEL_LEN, "gpu_memory_utilization": 0.9}
 PROMPT_TOKENS = range(50_000)  # These are within every shape's vocabulary.
 ON_CPU = {"device": "cpu", "dtype": "float32", "worker_memory": "256MiB"}
 NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -59,8 +60,7 @@ def load(engine: str, folder: str, **options: Any) -> Any:
         "load_format": "dummy",
         "skip_tokenizer_init": True,
         "enable_prefix_caching": False,
-        "max_model_len": MAX_MODEL_LEN,
-        "gpu_memory_utilization": 0.9,
+        **SIZING,
     }
     return importlib.import_module(engine).LLM(folder, **usual | options)
 

@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.engines import MAX_MODEL_LEN, Figure
+from benchmarks.engines import SIZING, Figure
 from benchmarks.shapes import SHAPES
 from benchmarks.validate import TOLERANCE, set_up, simulate
 from benchmarks.versus_vllm import ROWS, WORKLOADS
@@ -17,14 +17,13 @@ from elasticllm.simulate.demand import Demand
 from elasticllm.simulate.hardware import Gpu, read_profile
 
 COMPARED = ("W1", "W2", "W3", "W4")
-OPTIONS = {"max_model_len": MAX_MODEL_LEN, "gpu_memory_utilization": 0.9}
 
 
 def compare(results: dict, gpu: Gpu) -> Iterator[tuple[str, Figure, Figure]]:
     """Yield each of our runs' names, with its real figure and its simulated one."""
     for name, figures in results.items():
         row = ROWS[name]
-        setup = set_up(row.shape, SHAPES[row.shape], OPTIONS | row.options, gpu)
+        setup = set_up(row.shape, SHAPES[row.shape], SIZING | row.options, gpu)
         for key in COMPARED:
             if real := figures.get(key, {}).get("elasticllm"):
                 workload = WORKLOADS[key]

@@ -6,13 +6,13 @@ matrix, which a reshape changes, decides only `sharing`, and that is an argument
 
 from typing import NamedTuple
 
+from elasticllm_worker.kernels.cuda import spare_rows
 from elasticllm_worker.kernels.cuda.gpu import Gpu, ceil_div
-from elasticllm_worker.kernels.cuda.spare_rows import TOKEN_TILES
 from elasticllm_worker.quant.matrix import QuantizedMatrix
 
 MOST_16_BIT_TOKENS = 64  # up to here, reading FP8 weights takes longer than any product with them
 MANY_TOKENS = 768  # from here on, there are enough jobs for every multiprocessor
-WARM_UP_SIZES = (*TOKEN_TILES, 1024)
+WARM_UP_SIZES = (*spare_rows.TOKEN_TILES, 1024)
 _FEWEST_STEPS = 4  # in a program that shares its columns
 _SHARED_MEMORY = 208 << 10  # for the steps in flight; storing the results takes the rest
 
@@ -29,8 +29,8 @@ class Launch(NamedTuple):
 
 def token_tile(gpu: Gpu, count: int) -> int:
     """Without Hopper, the largest tile would not fit in the registers."""
-    tiles = TOKEN_TILES if gpu.hopper else TOKEN_TILES[:-1]
-    return next((tile for tile in tiles if count <= tile), tiles[-1])
+    tile = spare_rows.token_tile(count)
+    return tile if gpu.hopper else min(tile, spare_rows.TOKEN_TILES[-2])
 
 
 def for_hopper(

@@ -21,6 +21,8 @@ MAX_MODEL_LEN = 4608
 SIZING = {"max_model_len": MAX_MODEL_LEN, "gpu_memory_utilization": 0.9}
 PROMPT_TOKENS = range(50_000)  # These are within every shape's vocabulary.
 ON_CPU = {"device": "cpu", "dtype": "float32", "worker_memory": "256MiB"}
+# Given the size of its cache, vLLM does not measure the GPU's memory, which others may use too.
+SHARING_VLLM = {"kv_cache_memory_bytes": 1 << 30, "gpu_memory_utilization": 0.1}
 NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 

@@ -22,6 +22,7 @@ from benchmarks.shapes import SHAPES, write_shape
 
 WITH_EXPERTS = [name for name, shape in SHAPES.items() if "num_experts_per_tok" in shape]
 REQUESTS, PROMPT, DECODES = 64, 128, 32
+LAYERS = 6  # With such small weights a layer hardly changes its input, so all layers route alike.
 
 Note = Callable[[Tensor], None]  # It takes one layer's choices in one step, as [token, top_k].
 
@@ -38,7 +39,7 @@ def watch_vllm(folder: str, prompts: list[list[int]], note: Note, top_k: int) ->
             if name.endswith((".gate", ".router")):
                 module.register_forward_hook(on_logits)
 
-    llm = engines.load("vllm", folder, enforce_eager=True)
+    llm = engines.load("vllm", folder, enforce_eager=True, **engines.SHARING_VLLM)
     llm.apply_model(watch)
     params = SamplingParams(
         temperature=0, max_tokens=1 + DECODES, ignore_eos=True, detokenize=False
@@ -96,12 +97,12 @@ def measure(engine: str, shape: str, tiny: bool) -> dict[str, Figure]:
         shares = choices.flatten().long().bincount().cpu() / len(choices)
         steps["prompts" if len(choices) > count else "decodes"].append(shares)
 
-    folder = write_shape(shape, tiny=tiny)
+    folder = write_shape(shape, tiny=tiny, layers=None if tiny else LAYERS)
     with torch.no_grad():
         if engine == "vllm":
             watch_vllm(folder, prompts, note, SHAPES[shape]["num_experts_per_tok"])
         else:
-            watch_ours(folder, prompts, note, engines.ON_CPU if tiny else {})
+            watch_ours(folder, prompts, note, engines.ON_CPU if tiny else {"worker_memory": "12GiB"})
     figures = {}
     for kind, seen in steps.items():
         if not seen:

@@ -18,8 +18,6 @@ from tests.quant import published
 
 MOST_RATIO = 1.5
 REFERENCE = "reference.json"
-# Given the size of its cache, vLLM does not measure the GPU's memory, which others may use too.
-VLLM_OPTIONS = {"kv_cache_memory_bytes": 1 << 30}
 
 
 def write(name: str, folder: str, tiny: bool) -> None:
@@ -52,7 +50,8 @@ def main() -> None:
         exact, rounded = json.loads(saved.read_text())
         table.add(row, "transformers", distances(rounded, exact))
         for engine in flags.engines:
-            own = VLLM_OPTIONS if engine == "vllm" else engines.ON_CPU if flags.tiny else {}
+            ours_alone = engines.ON_CPU if flags.tiny else {}
+            own = engines.SHARING_VLLM if engine == "vllm" else ours_alone
             found = engines.call_apart(
                 engines.python_for(engine, flags),
                 "benchmarks.engines:prompt_logprobs",

@@ -159,9 +159,12 @@ def _shrunk(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def write_shape(name: str, *, tiny: bool = False) -> str:
+def write_shape(name: str, *, tiny: bool = False, layers: int | None = None) -> str:
     """Return the model's folder. It is always the same one, so that compile caches find it."""
+    config = config_of(name, tiny=tiny)
+    if layers:
+        config, name = config | {"num_hidden_layers": layers}, f"{name}-{layers}-layers"
     folder = Path(tempfile.gettempdir()) / f"elasticllm-{'tiny' if tiny else 'shape'}-{name}"
     folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config_of(name, tiny=tiny)))
+    (folder / "config.json").write_text(json.dumps(config))
     return str(folder)

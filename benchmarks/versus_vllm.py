@@ -22,7 +22,7 @@ from benchmarks.shapes import SHAPES, write_shape
 
 # Between them, these variables place every kernel that either engine compiles and keeps.
 CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT", "CUDA_CACHE_PATH")
-RANDOM_CODES = "W4-random-codes"  # It changes vLLM's weights, so it runs last.
+RANDOM_CODES = "-random-codes"  # Workloads whose names end so change vLLM's weights, and run last.
 
 
 class Workload(NamedTuple):
@@ -51,7 +51,7 @@ WORKLOADS = {
     "short": Workload([(100, 1)], 25),
     "W2-sampled": Workload(_MIXED, 1, {"temperature": 0.8, "top_p": 0.95}),
 }
-WORKLOADS[RANDOM_CODES] = WORKLOADS["W4"]
+WORKLOADS |= {name + RANDOM_CODES: WORKLOADS[name] for name in ("W2", "W4")}
 
 
 class Row(NamedTuple):
@@ -62,8 +62,8 @@ class Row(NamedTuple):
 
 
 TABLE = {
-    "qwen3-32b-fp8": Row("qwen3-32b-fp8", f"W1,W2,W4,{RANDOM_CODES}", {}, vllm_codes.OPTIONS),
-    "qwen3-32b-awq": Row("qwen3-32b-awq", f"W1,W2,W4,{RANDOM_CODES}", {}, vllm_codes.OPTIONS),
+    "qwen3-32b-fp8": Row("qwen3-32b-fp8", "W1,W2,W4,W4-random-codes", {}, vllm_codes.OPTIONS),
+    "qwen3-32b-awq": Row("qwen3-32b-awq", "W1,W2,W4,W4-random-codes,W2-random-codes", {}, vllm_codes.OPTIONS),
     "qwen3-30b-a3b": Row("qwen3-30b-a3b"),
     "gpt-oss-20b": Row("gpt-oss-20b"),
     # vLLM is told to leave the vision tower out, as we do, and to do without FlashInfer.
@@ -120,9 +120,12 @@ def measure(
     if names and (tokens := cache_tokens(engine, llm)):
         figures["KV cache"] = Figure(tokens, "tokens", "higher")
         print(f"{engine} KV cache: {figures['KV cache']}", flush=True)
-    for name in sorted(names, key=lambda name: name == RANDOM_CODES):
-        if name == RANDOM_CODES and engine == "vllm":
+    for name in sorted(names, key=lambda name: name.endswith(RANDOM_CODES)):
+        if engine == "vllm" and name.endswith(RANDOM_CODES):
             vllm_codes.fill(llm)
+        elif same := figures.get(name.removesuffix(RANDOM_CODES)):  # Ours are always random.
+            figures[name] = same
+            continue
         figures[name] = timer.measure(name, WORKLOADS[name].tiny() if tiny else WORKLOADS[name])
     return figures
 

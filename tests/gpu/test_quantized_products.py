@@ -44,8 +44,36 @@ def run_mlp(products, device, form, tokens, units):
     return relative_error(found, expected)
 
 
-class TestBfloat16(cases.ProductCases):
-    @pytest.mark.parametrize("tokens", [1, 30, 64, 200, 800])
+class HopperCases(cases.ProductCases):
+    """The interpreter cannot run the kernel for one or two tokens."""
+
+    @pytest.mark.parametrize(
+        ("form", "sizes", "activation"),
+        [
+            ("fp8_block", {}, SILU),
+            ("fp8_channel", {}, None),
+            ("int4", {}, None),
+            ("int4", {"group": 32}, Activation("gelu_tanh")),
+            ("mxfp4", {}, None),
+            ("nvfp4", {}, Activation("clamped", limit=1.5)),
+        ],
+        ids=str,
+    )
+    def test_one_or_two_tokens(self, products, device, dtype, form, sizes, activation):
+        tiling = tiling_of(form, **sizes)
+        for tokens, inputs, row in (1, 2256, False), (2, 208, True), (2, 2048, True):
+            cases.check_dense(
+                products, device, dtype, tiling, tokens, 160, inputs, activation, row=row
+            )
+
+    @pytest.mark.parametrize(("form", "activation"), [("mxfp4", SILU), ("fp8_block", None)])
+    def test_experts_for_one_or_two_tokens(self, products, device, dtype, form, activation):
+        for tokens in 1, 2:
+            cases.check_experts(products, device, dtype, tiling_of(form), tokens, 16, activation)
+
+
+class TestBfloat16(HopperCases):
+    @pytest.mark.parametrize("tokens", [1, 10, 30, 64, 200, 800])
     @pytest.mark.parametrize("form", [Form.FP8_BLOCK, Form.INT4])
     def test_an_mlp_compiles_once_for_all_widths(self, products, device, form, tokens, monkeypatch):
         limit = 2 * cases.tolerance(tiling_of(form), tokens)
@@ -69,7 +97,7 @@ class TestBfloat16(cases.ProductCases):
         )
 
 
-class TestFloat16(cases.ProductCases):
+class TestFloat16(HopperCases):
     @pytest.fixture
     def dtype(self):
         return torch.float16

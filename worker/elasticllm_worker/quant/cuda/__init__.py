@@ -96,13 +96,18 @@ class CudaProducts(Products):
             plan = launch.for_any_gpu(gpu, matrix, tokens, token_tiles)
             return product.product(gpu, self._counters, plan, *operands)
 
-        from elasticllm_worker.quant.cuda import hopper  # other releases of Triton may refuse it
+        # Other releases of Triton may refuse these.
+        from elasticllm_worker.quant.cuda import few_tokens, hopper
 
+        # An expert's second product has a row for each of a token's choices.
+        choices = experts.top_k if experts and not activation else 1
+        if isinstance(x, Tensor) and count <= choices * launch.FEW_TOKENS:
+            return few_tokens.product(gpu, x, matrix, bias, activation, experts)
         many = tokens >= 32 if experts else count >= launch.MANY_TOKENS
         fp8_rows = isinstance(x, Fp8Rows)
         plan = launch.for_hopper(gpu, matrix, tokens, token_tiles, many=many, fp8_rows=fp8_rows)
         wanted = consumer is not None and self._takes_fp8(consumer, count, x.dtype)
-        quantized = wanted and many and fp8_rows
+        quantized = wanted and fp8_rows and plan.outputs == 256
         return hopper.product(gpu, self._counters, plan, *operands, quantized=quantized)
 
 

@@ -222,7 +222,7 @@ def _job(job, work):
 
 
 @gluon.jit
-def _tokens(token_tile, m, expert_tiles, M: gl.constexpr):
+def tokens_of(token_tile, m, expert_tiles, M: gl.constexpr):
     """Returns the expert, the first token or the start in the list of pairs, and their number."""
     if expert_tiles is None:
         return gl.to_tensor(0), token_tile * M, gl.minimum(m - token_tile * M, M)
@@ -232,7 +232,7 @@ def _tokens(token_tile, m, expert_tiles, M: gl.constexpr):
 
 
 @gluon.jit
-def _targets(pairs, first, count, index):
+def target_rows(pairs, first, count, index):
     """Returns the rows of the result that these tokens of a tile have."""
     if pairs is None:
         return first + index
@@ -269,9 +269,9 @@ def _copy(
     first_job, last_job, stride = _jobs(work)
     for job in range(first_job, last_job, stride):
         token_tile, column, start, end = _job(job, work)
-        expert, first, count = _tokens(token_tile, m, expert_tiles, M)
-        sources = (_targets(pairs, first, count, rows) // TOP_K).to(gl.int64) * k
-        scaled = _targets(pairs, first, count, lanes) // TOP_K
+        expert, first, count = tokens_of(token_tile, m, expert_tiles, M)
+        sources = (target_rows(pairs, first, count, rows) // TOP_K).to(gl.int64) * k
+        scaled = target_rows(pairs, first, count, lanes) // TOP_K
         for step in range(start, gl.where(count > 0, end, start)):
             barrier = filled.index(slot)
             mbarrier.wait(drained.index(slot), lap)
@@ -354,7 +354,7 @@ def _compute(
     first_job, last_job, stride = _jobs(work)
     for job in range(first_job, last_job, stride):
         token_tile, column, start, end = _job(job, work)
-        expert, first, count = _tokens(token_tile, m, expert_tiles, M)
+        expert, first, count = tokens_of(token_tile, m, expert_tiles, M)
         if count > 0:
             # There is one sum for each panel. The compiler drops the second if it is not used.
             left = gl.zeros([64, WIDTH], gl.float32, layout)
@@ -371,6 +371,11 @@ def _compute(
                 mbarrier.arrive(drained.index(slot))
                 slot, lap = _next(slot, lap, SLOTS)
 
+            is_last = gl.to_tensor(True)
+            if CAN_SHARE and end - start < work[3]:
+                left, right, is_last = _add_shares(
+                    left, right, parts, counters, work, column, PANELS, GROUP
+                )
             # From here on, both kinds of sum are [token, output].
             if not FP8_ROWS:
                 left_sum = left.permute(1, 0) * shortfall(FORM, tokens.dtype)
@@ -378,25 +383,12 @@ def _compute(
             else:
                 left_sum, right_sum = left, right
             skipped: gl.constexpr = GROUP * 64 if FP8_ROWS else 0
-            is_last = gl.to_tensor(True)
-            if CAN_SHARE and end - start < work[3]:
-                left_sum, right_sum, is_last = _add_shares(
-                    left_sum,
-                    right_sum,
-                    parts,
-                    counters,
-                    work,
-                    column,
-                    count - skipped,
-                    PANELS,
-                    GROUP,
-                )
             if is_last:
                 output = column * (PANELS * _PANEL) + (0 if FP8_ROWS else GROUP * BAND)
                 where = first + skipped, count - skipped
-                low = _finish(left_sum, output, expert, n, bands, factors, bias, ACTIVATION)
+                low = finish(left_sum, output, expert, n, bands, factors, bias, ACTIVATION)
                 if PANELS == 2:
-                    high = _finish(
+                    high = finish(
                         right_sum, output + _PANEL, expert, n, bands, factors, bias, ACTIVATION
                     )
                     if out_scales is not None:
@@ -501,7 +493,7 @@ def _add_fp8_product(total, ring, slot, buffer, SCALED: gl.constexpr, GROUP: gl.
 
 @gluon.jit
 def _add_shares(
-    left, right, parts, counters, work, column, count, PANELS: gl.constexpr, GROUP: gl.constexpr
+    left, right, parts, counters, work, column, PANELS: gl.constexpr, GROUP: gl.constexpr
 ):
     """Of the programs that share a column, the last to end adds its sums in a fixed order."""
     token_tiles, columns, sharing, tiles = work
@@ -509,34 +501,47 @@ def _add_shares(
     first_rank = ((column * tiles + 1) * sharing - 1) // (columns * tiles)
     ranks = ((column + 1) * tiles * sharing - 1) // (columns * tiles) + 1 - first_rank
     layout: gl.constexpr = left.type.layout
-    rows = gl.arange(0, left.shape[0], gl.SliceLayout(1, layout))[:, None]
-    at = rows * left.shape[1] + gl.arange(0, left.shape[1], gl.SliceLayout(0, layout))[None, :]
     SIZE: gl.constexpr = left.numel
     SHARE: gl.constexpr = 2 * PANELS * SIZE
+    at = gl.arange(0, SIZE, _by_thread(left).type.layout)
     # No two jobs of these tokens have the same sum of a column and a rank.
     parts += (token_tile * (sharing + columns) + column) * SHARE + GROUP * PANELS * SIZE
-    gl.store(parts + rank * SHARE + at, left, rows < count)
+    gl.store(parts + rank * SHARE + at, _by_thread(left))
     if PANELS == 2:
-        gl.store(parts + rank * SHARE + SIZE + at, right, rows < count)
+        gl.store(parts + rank * SHARE + SIZE + at, _by_thread(right))
     is_last = arrives_last(counters + (first_rank * token_tiles + token_tile) * 2 + GROUP, ranks)
     shares, wanted = parts + first_rank * SHARE, gl.where(is_last, ranks, 0)
-    if SIZE <= 2048:  # the fewer trips to memory, the sooner a short product ends
-        left, right = _sum_shares(shares, at, rows < count, wanted, SHARE, PANELS, 4096 // SIZE)
+    if SIZE <= 4096:  # the fewer trips to memory, the sooner a short product ends
+        low, high = _sum_shares(shares, at, wanted, SHARE, PANELS, min(8192 // PANELS // SIZE, 4))
     else:
-        left, _ = _sum_shares(shares, at, rows < count, wanted, SHARE, 1, 1)
-        right, _ = _sum_shares(shares + SIZE, at, rows < count, wanted * (PANELS - 1), SHARE, 1, 1)
-    return left, right, is_last
+        low, _ = _sum_shares(shares, at, wanted, SHARE, 1, 3 - PANELS)
+        high, _ = _sum_shares(shares + SIZE, at, wanted * (PANELS - 1), SHARE, 1, 1)
+    return _by_row(low, layout), _by_row(high, layout), is_last
+
+
+@gluon.jit
+def _by_thread(sums):
+    """Renumbers 64 rows of sums so that a thread has runs of four, which it stores at once."""
+    return gl.ravel(sums.reshape(4, 2, 8, sums.shape[1] // 8, 4, 2).permute(3, 0, 2, 4, 1, 5))
+
+
+@gluon.jit
+def _by_row(runs, layout: gl.constexpr):
+    """Undoes `_by_thread`."""
+    WIDTH: gl.constexpr = runs.numel // 64
+    sums = runs.reshape(WIDTH // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(64, WIDTH)
+    return gl.convert_layout(sums, layout, True)
 
 
 @gluon.jit
 def _sum_shares(
-    shares, at, live, count, SHARE: gl.constexpr, PANELS: gl.constexpr, AT_ONCE: gl.constexpr
+    shares, at, count, SHARE: gl.constexpr, PANELS: gl.constexpr, AT_ONCE: gl.constexpr
 ):
     left = gl.zeros_like(at, dtype=gl.float32)
     right = gl.zeros_like(left)
     for base in range(0, count, AT_ONCE):
         for i in gl.static_range(AT_ONCE):
-            share, there = shares + (base + i) * SHARE, live & (base + i < count)
+            share, there = shares + (base + i) * SHARE, base + i < count
             left += gl.load(share + at, there, 0.0)
             if PANELS == 2:
                 right += gl.load(share + at.numel + at, there, 0.0)
@@ -544,7 +549,7 @@ def _sum_shares(
 
 
 @gluon.jit
-def _finish(total, output, expert, n, bands, factors, bias, ACTIVATION: gl.constexpr):
+def finish(total, output, expert, n, bands, factors, bias, ACTIVATION: gl.constexpr):
     """Applies the factors, the bias and the activation to a sum of [token, output]."""
     outputs = output + gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))
     if factors is not None:
@@ -561,7 +566,7 @@ def _quantize(low, high, scales, pairs, where):
     first, count = where
     largest = gl.maximum(gl.max(gl.maximum(gl.abs(low), gl.abs(high)), 1), LEAST_MAGNITUDE)
     index = gl.arange(0, low.shape[0], largest.type.layout)
-    gl.store(scales + _targets(pairs, first, count, index), largest / FP8_MAX, index < count)
+    gl.store(scales + target_rows(pairs, first, count, index), largest / FP8_MAX, index < count)
     gain = (1 / largest * FP8_MAX)[:, None]
     return low * gain, high * gain
 
@@ -577,6 +582,6 @@ def _store(result, out, output, n, pairs, where, ACTIVATION: gl.constexpr):
     columns = gl.arange(0, result.shape[1], gl.SliceLayout(0, by_row))[None, :]
     # The divisions tell the compiler that the rows and the mask allow wide stores.
     width, start = n // (SHRINK * 16) * 16, output // (SHRINK * 16) * 16
-    targets = out + _targets(pairs, first, count, rows).to(gl.int64) * width + start + columns
+    targets = out + target_rows(pairs, first, count, rows).to(gl.int64) * width + start + columns
     values = gl.convert_layout(result.to(out.dtype.element_ty), by_row)
     gl.store(targets, values, (rows < count) & (start + columns < width))

@@ -10,9 +10,10 @@ from elasticllm_worker.kernels.cuda import spare_rows
 from elasticllm_worker.kernels.cuda.gpu import Gpu, ceil_div
 from elasticllm_worker.quant.matrix import QuantizedMatrix
 
+FEW_TOKENS = 2  # Up to here, small programs can afford to read all the tokens again.
 MOST_16_BIT_TOKENS = 64  # up to here, reading FP8 weights takes longer than any product with them
 MANY_TOKENS = 768  # from here on, there are enough jobs for every multiprocessor
-WARM_UP_SIZES = (*spare_rows.TOKEN_TILES, 1024)
+WARM_UP_SIZES = (*spare_rows.TOKEN_TILES, 256, 1024)  # From two tiles on, FP8 jobs are wide.
 _FEWEST_STEPS = 4  # in a program that shares its columns
 _SHARED_MEMORY = 208 << 10  # for the steps in flight; storing the results takes the rest
 
@@ -38,7 +39,9 @@ def for_hopper(
 ) -> Launch:
     """`tokens` is the size of a tile. With `many`, programs never share a job."""
     is_fp8 = matrix.tiling.form.is_fp8
-    outputs = 256 if many or (tokens <= 32 and not is_fp8) else 128
+    # Wide jobs read the tokens half as often, but their shares take longer to add up.
+    wide = many or (fp8_rows and token_tiles > 1) or (not is_fp8 and tokens <= 32)
+    outputs = 256 if wide else 128
     weight_bytes = outputs * ((128 if is_fp8 else 64) + 4 * matrix.tiling.scale_shape[0])
     stages = _SHARED_MEMORY // (weight_bytes + tokens * (132 if fp8_rows else 260))
     # With few registers, the small kernels around this one can start beside it.
@@ -46,7 +49,7 @@ def for_hopper(
     if many:
         return launch._replace(can_share=False)
     # Adding up a shared column takes about as long as this many steps.
-    delay = (5 + tokens // 16) * 128 // outputs + 3 * fp8_rows + 2
+    delay = (18 if fp8_rows else 5 + tokens // 64) * 128 // outputs + 2 * wide
     columns, tiles = ceil_div(matrix.outputs, outputs), matrix.codes.shape[2]
     most = min(gpu.multiprocessors // token_tiles, columns * tiles // _FEWEST_STEPS)
     steps = {0: float(ceil_div(token_tiles * columns, gpu.multiprocessors) * tiles)}

@@ -47,22 +47,40 @@ def _twice(value, DTYPE: tl.constexpr):
     )
 
 
+@triton.constexpr_function
+def _fp8_pair_code(dtype, source, selector):
+    """Each byte goes to a half of its own, where it is extended with its sign, and is shifted."""
+    shift, mask, kind = (4, 0x87F087F0, "bf16") if dtype == tl.bfloat16 else (7, 0xBF80BF80, "f16")
+    return (
+        f"{{.reg .b32 t, zeros; cvt.u32.{source} t, $1; prmt.b32 t, t, 0, {selector:#x}; "
+        f"shl.b32 t, t, {shift}; and.b32 t, t, 0x{mask:X}; "
+        f"mov.b32 zeros, 0x80008000; fma.rn.{kind}x2 $0, t, $2, zeros;}}"
+    )
+
+
 @triton.jit
 def unpack_fp8(octets, scales, DTYPE: tl.constexpr):
     """Turns int8 [output, input] and float32 scales of [output, 1] into weights."""
-    # Each byte goes to a half of its own, where it is extended with its sign, and is then shifted.
-    MOVE: tl.constexpr = (
-        "shl.b32 t, t, 4; and.b32 t, t, 0x87F087F0; fma.rn.bf16x2"
-        if DTYPE.is_bf16()
-        else "shl.b32 t, t, 7; and.b32 t, t, 0xBF80BF80; fma.rn.f16x2"
-    )
-    CODE: tl.constexpr = (
-        "{.reg .b32 t, zeros; cvt.u32.u16 t, $1; prmt.b32 t, t, 0, 0x9180; "
-        "mov.b32 zeros, 0x80008000; " + MOVE + " $0, t, $2, zeros;}"
-    )
+    CODE: tl.constexpr = _fp8_pair_code(DTYPE, "u16", 0x9180)
     multipliers = (scales * _gain("fp8", DTYPE)).to(DTYPE)
     operands = [octets, multipliers]
     return tl.inline_asm_elementwise(CODE, "=r,h,r", operands, multipliers.dtype, True, 2)
+
+
+@triton.jit
+def unpack_fp8_words(words, scales, DTYPE: tl.constexpr):
+    """Does the same for codes that come four to a word, and adds two dimensions for those four."""
+    operands = [words, _twice(scales * _gain("fp8", DTYPE), DTYPE)]
+    LOW: tl.constexpr = _fp8_pair_code(DTYPE, "u32", 0x9180)
+    HIGH: tl.constexpr = _fp8_pair_code(DTYPE, "u32", 0xB3A2)
+    low = tl.inline_asm_elementwise(LOW, "=r,r,r", operands, tl.int32, True, 1)
+    high = tl.inline_asm_elementwise(HIGH, "=r,r,r", operands, tl.int32, True, 1)
+    return _halves(tl.join(low, high), DTYPE)
+
+
+@triton.jit
+def _halves(pairs, DTYPE: tl.constexpr):
+    return tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(DTYPE, bitcast=True)
 
 
 @triton.jit
@@ -83,7 +101,7 @@ def unpack_4_bits(words, scales, runs, FORM: tl.constexpr, DTYPE: tl.constexpr):
     c = _pair(words, 2, second, scales, FORM, DTYPE)
     d = _pair(words, 3, second, scales, FORM, DTYPE)
     pairs = tl.permute(tl.join(tl.join(a, c), tl.join(b, d)), (0, 1, 2, 4, 5, 3))
-    weights = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(DTYPE, bitcast=True)
+    weights = _halves(pairs, DTYPE)
     return tl.reshape(weights, (words.shape[0], words.shape[1] * words.shape[2] * 32))
 
 

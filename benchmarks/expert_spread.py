@@ -102,7 +102,9 @@ def measure(engine: str, shape: str, tiny: bool) -> dict[str, Figure]:
         if engine == "vllm":
             watch_vllm(folder, prompts, note, SHAPES[shape]["num_experts_per_tok"])
         else:
-            watch_ours(folder, prompts, note, engines.ON_CPU if tiny else {"worker_memory": "12GiB"})
+            watch_ours(
+                folder, prompts, note, engines.ON_CPU if tiny else {"worker_memory": "12GiB"}
+            )
     figures = {}
     for kind, seen in steps.items():
         if not seen:

@@ -63,7 +63,9 @@ class Row(NamedTuple):
 
 TABLE = {
     "qwen3-32b-fp8": Row("qwen3-32b-fp8", "W1,W2,W4,W4-random-codes", {}, vllm_codes.OPTIONS),
-    "qwen3-32b-awq": Row("qwen3-32b-awq", "W1,W2,W4,W4-random-codes,W2-random-codes", {}, vllm_codes.OPTIONS),
+    "qwen3-32b-awq": Row(
+        "qwen3-32b-awq", "W1,W2,W4,W4-random-codes,W2-random-codes", {}, vllm_codes.OPTIONS
+    ),
     "qwen3-30b-a3b": Row("qwen3-30b-a3b"),
     "gpt-oss-20b": Row("gpt-oss-20b"),
     # vLLM is told to leave the vision tower out, as we do, and to do without FlashInfer.

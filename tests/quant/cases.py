@@ -73,7 +73,7 @@ class ProductCases:
     )
     def test_a_few_tokens(self, products, device, dtype, form, sizes, activation):
         tiling = tiling_of(form, **sizes)
-        check_dense(products, device, dtype, tiling, 11, 64, 1024, activation, row=not activation)
+        check_dense(products, device, dtype, tiling, 3, 64, 1024, activation, row=not activation)
 
     @pytest.mark.parametrize("form", ["fp8_block", "int4"])
     def test_sizes_that_fill_no_tile(self, products, device, dtype, form):

@@ -18,7 +18,7 @@ from elasticllm_worker.kernels.cuda.spare_rows import new_rows
 from elasticllm_worker.kernels.interface import Activation, ExpertTiles
 from elasticllm_worker.quant.cuda.activations import DEPTH
 from elasticllm_worker.quant.cuda.hopper import finish, target_rows, tokens_of
-from elasticllm_worker.quant.cuda.product import BAND, STRIPE, strides
+from elasticllm_worker.quant.cuda.product import BAND, STRIPE, form_constants, strides
 from elasticllm_worker.quant.cuda.unpack import shortfall, unpack_4_bits, unpack_fp8_words
 from elasticllm_worker.quant.matrix import QuantizedMatrix
 
@@ -35,15 +35,14 @@ def product(
     experts: ExpertTiles | None,
 ) -> Tensor:
     """No expert may have more than eight tokens."""
-    (m, k), form = x.shape, matrix.tiling.form
+    m, k = x.shape
     top_k = experts.top_k if experts and activation else 1
     out = new_rows(m * top_k, matrix.outputs // (2 if activation else 1), x.dtype, x.device)
     _product[(matrix.outputs // _OUTPUTS.value, len(experts.tiles) if experts else 1)](
         *(x, matrix.codes, matrix.scales, matrix.factors, bias, out),
         *((experts.tiles, experts.pairs) if experts else (None, None)),
         *(m, matrix.outputs, k, *strides(matrix)),
-        FORM="fp8" if form.is_fp8 else form.value,
-        SCALE_WORDS=matrix.tiling.scale_shape[0],
+        **form_constants(matrix),
         TOP_K=top_k,
         ACTIVATION=activation,
         num_warps=4 if experts else 8,  # Experts have fewer tiles to take turns with.

@@ -40,6 +40,12 @@ def strides(matrix: QuantizedMatrix) -> tuple[int, int, int, int]:
     return bands, tiles, *(matrix.codes.stride(i) // (rows * words) for i in (1, 2))  # type: ignore[return-value]
 
 
+def form_constants(matrix: QuantizedMatrix) -> dict[str, str | int]:
+    """What every kernel is compiled for. Both FP8 forms have the same codes, and so one name."""
+    form, scale_words = matrix.tiling.form, matrix.tiling.scale_shape[0]
+    return {"FORM": "fp8" if form.is_fp8 else form.value, "SCALE_WORDS": scale_words}
+
+
 def product(
     gpu: Gpu,
     counters: Tensor,
@@ -64,9 +70,8 @@ def product(
         *(rows, x_scales, matrix.codes, matrix.scales, matrix.factors, bias, out, parts, counters),
         *((experts.tiles, experts.pairs) if experts else (None, None)),
         *(m, matrix.outputs, k, token_tiles, *strides(matrix), ahead),
-        FORM="fp8" if form.is_fp8 else form.value,
+        **form_constants(matrix),
         DEPTH=matrix.tiling.depth,
-        SCALE_WORDS=matrix.tiling.scale_shape[0],
         RAGGED=k % matrix.tiling.depth != 0,
         TOP_K=experts.top_k if experts and activation else 1,
         ACTIVATION=activation,

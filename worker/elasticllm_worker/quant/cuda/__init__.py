@@ -84,9 +84,8 @@ class CudaProducts(Products):
     ) -> Rows:
         gpu, count = self._gpu, len(x.codes if isinstance(x, Fp8Rows) else x)
         if not count:
-            return torch.empty(
-                0, matrix.outputs // (2 if activation else 1), dtype=x.dtype, device=gpu.device
-            )
+            shape = product.result_shape(0, matrix, activation, experts)
+            return torch.empty(shape, dtype=x.dtype, device=gpu.device)
         tokens = experts.rows if experts else launch.token_tile(gpu, count)
         token_tiles = len(experts.tiles) if experts else ceil_div(count, tokens)
         if isinstance(x, Tensor) and self._takes_fp8(matrix, tokens, x.dtype):

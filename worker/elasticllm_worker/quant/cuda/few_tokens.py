@@ -17,8 +17,16 @@ from elasticllm_worker.kernels.cuda.gpu import Gpu, start_next_kernel, wait_for_
 from elasticllm_worker.kernels.cuda.spare_rows import new_rows
 from elasticllm_worker.kernels.interface import Activation, ExpertTiles
 from elasticllm_worker.quant.cuda.activations import DEPTH
-from elasticllm_worker.quant.cuda.hopper import finish, target_rows, tokens_of
-from elasticllm_worker.quant.cuda.product import BAND, STRIPE, form_constants, strides
+from elasticllm_worker.quant.cuda.epilogue import finish
+from elasticllm_worker.quant.cuda.jobs import target_rows, tokens_of
+from elasticllm_worker.quant.cuda.product import (
+    BAND,
+    STRIPE,
+    form_constants,
+    result_shape,
+    rows_per_token,
+    strides,
+)
 from elasticllm_worker.quant.cuda.unpack import shortfall, unpack_4_bits, unpack_fp8_words
 from elasticllm_worker.quant.matrix import QuantizedMatrix
 
@@ -36,14 +44,13 @@ def product(
 ) -> Tensor:
     """No expert may have more than eight tokens."""
     m, k = x.shape
-    top_k = experts.top_k if experts and activation else 1
-    out = new_rows(m * top_k, matrix.outputs // (2 if activation else 1), x.dtype, x.device)
+    out = new_rows(*result_shape(m, matrix, activation, experts), x.dtype, x.device)
     _product[(matrix.outputs // _OUTPUTS.value, len(experts.tiles) if experts else 1)](
         *(x, matrix.codes, matrix.scales, matrix.factors, bias, out),
         *((experts.tiles, experts.pairs) if experts else (None, None)),
         *(m, matrix.outputs, k, *strides(matrix)),
         **form_constants(matrix),
-        TOP_K=top_k,
+        TOP_K=rows_per_token(activation, experts),
         ACTIVATION=activation,
         num_warps=4 if experts else 8,  # Experts have fewer tiles to take turns with.
         maxnreg=80,  # Three programs of eight warps then fit on a multiprocessor.

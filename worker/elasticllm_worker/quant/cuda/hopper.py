@@ -30,27 +30,28 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from elasticllm.core.model.quant import tiling
-from elasticllm_worker.kernels.cuda.gated import place
 from elasticllm_worker.kernels.cuda.gpu import (
     Gpu,
-    arrives_last,
     ceil_div,
     start_next_kernel,
     wait_for_inputs,
 )
 from elasticllm_worker.kernels.cuda.spare_rows import new_rows, whole_tiles
 from elasticllm_worker.kernels.interface import Activation, ExpertTiles
-from elasticllm_worker.quant.cuda.activations import DEPTH, FP8_MAX, LEAST_MAGNITUDE, empty_rows
+from elasticllm_worker.quant.cuda.activations import DEPTH, empty_rows
+from elasticllm_worker.quant.cuda.epilogue import finish, store, to_fp8_range
+from elasticllm_worker.quant.cuda.jobs import job_range, locate_job, target_rows, tokens_of
 from elasticllm_worker.quant.cuda.launch import Launch
 from elasticllm_worker.quant.cuda.product import (
     BAND,
     STRIPE,
-    activate,
     form_constants,
     prefetch_tiles,
+    result_shape,
+    rows_per_token,
     strides,
-    unit_order,
 )
+from elasticllm_worker.quant.cuda.shares import add_shares
 from elasticllm_worker.quant.cuda.unpack import shortfall, unpack_4_bits, unpack_fp8
 from elasticllm_worker.quant.matrix import QuantizedMatrix
 from elasticllm_worker.quant.products import Fp8Rows
@@ -80,8 +81,7 @@ def product(
     """A `quantized` result needs FP8 rows, an activation, and jobs of 256 outputs."""
     rows, x_scales = (x.codes, x.scales) if isinstance(x, Fp8Rows) else (x, None)
     (m, k), form = rows.shape, matrix.tiling.form
-    top_k = experts.top_k if experts and activation else 1
-    shape = m * top_k, matrix.outputs // (2 if activation else 1)
+    shape = result_shape(m, matrix, activation, experts)
     out = (empty_rows if quantized else new_rows)(*shape, x.dtype, rows.device)
     token_tiles = len(experts.tiles) if experts else ceil_div(m, launch.tokens)
     columns = ceil_div(matrix.outputs, launch.outputs)
@@ -96,7 +96,7 @@ def product(
         *((experts.tiles, experts.pairs) if experts else (None, None)),
         *(m, matrix.outputs, k, token_tiles, launch.sharing, *strides(matrix), ahead),
         **form_constants(matrix),
-        TOP_K=top_k,
+        TOP_K=rows_per_token(activation, experts),
         ACTIVATION=activation,
         M=launch.tokens,
         PANELS=launch.outputs // _PANEL.value,
@@ -140,7 +140,7 @@ def _product(
     work = token_tiles, columns, sharing if CAN_SHARE else gl.to_tensor(0), tiles
     grid = bands, band_stride, tile_stride
     if OVERLAP and expert_tiles is None:
-        _, column, start, end = _job(_jobs(work)[0], work)
+        _, column, start, end = locate_job(job_range(work)[0], work)
         lane = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
         WORDS: gl.constexpr = DEPTH // (4 if FORM == "fp8" else 8)
         count = gl.minimum(ahead, end - start)
@@ -189,58 +189,6 @@ def _product(
 
 
 @gluon.jit
-def _stretch(work):
-    """Returns the steps that this program takes, counted through all columns of its tokens."""
-    token_tiles, columns, sharing, tiles = work
-    rank, programs = gl.program_id(0) // token_tiles, gl.maximum(sharing, 1)
-    return columns * tiles * rank // programs, columns * tiles * (rank + 1) // programs
-
-
-@gluon.jit
-def _jobs(work):
-    """Returns the range of this program's jobs, which are columns if programs share them."""
-    token_tiles, columns, sharing, tiles = work
-    first, last, stride = gl.program_id(0), token_tiles * columns, gl.num_programs(0)
-    if sharing > 0:
-        low, high = _stretch(work)
-        first, last, stride = low // tiles, gl.cdiv(high, tiles), 1
-    return first, last, stride
-
-
-@gluon.jit
-def _job(job, work):
-    """Returns a job's tile of tokens, its column of outputs, and the range of its steps."""
-    token_tiles, columns, sharing, tiles = work
-    if sharing > 0:
-        low, high = _stretch(work)
-        token_tile, column = gl.program_id(0) % token_tiles, job
-        start, end = gl.maximum(low - job * tiles, 0), gl.minimum(high - job * tiles, tiles)
-    else:
-        token_tile, column = place(job, token_tiles, columns)
-        start, end = 0, tiles
-    return token_tile, column, start, end
-
-
-@gluon.jit
-def tokens_of(token_tile, m, expert_tiles, M: gl.constexpr):
-    """Returns the expert, the first token or the start in the list of pairs, and their number."""
-    if expert_tiles is None:
-        return gl.to_tensor(0), token_tile * M, gl.minimum(m - token_tile * M, M)
-    else:  # noqa: RET505
-        entry = expert_tiles + 4 * token_tile
-        return gl.load(entry), gl.load(entry + 1), gl.load(entry + 2)
-
-
-@gluon.jit
-def target_rows(pairs, first, count, index):
-    """Returns the rows of the result that these tokens of a tile have."""
-    if pairs is None:
-        return first + index
-    else:  # noqa: RET505
-        return gl.load(pairs + first + index, index < count, 0)
-
-
-@gluon.jit
 def _next(slot, lap, SLOTS: gl.constexpr):
     last = slot == SLOTS - 1
     return gl.where(last, 0, slot + 1), lap ^ last.to(gl.int32)
@@ -266,9 +214,9 @@ def _copy(
     channels = gl.arange(0, DEPTH, gl.SliceLayout(0, by_row))[None, :]
     lanes = gl.arange(0, M, gl.BlockedLayout([1], [32], [4], [0]))
     slot, lap = 0, 1
-    first_job, last_job, stride = _jobs(work)
+    first_job, last_job, stride = job_range(work)
     for job in range(first_job, last_job, stride):
-        token_tile, column, start, end = _job(job, work)
+        token_tile, column, start, end = locate_job(job, work)
         expert, first, count = tokens_of(token_tile, m, expert_tiles, M)
         sources = (target_rows(pairs, first, count, rows) // TOP_K).to(gl.int64) * k
         scaled = target_rows(pairs, first, count, lanes) // TOP_K
@@ -351,9 +299,9 @@ def _compute(
         [3, 0], [4, 1], [16, WIDTH, 32 if FP8_ROWS else 16]
     )
     slot, lap = 0, 0
-    first_job, last_job, stride = _jobs(work)
+    first_job, last_job, stride = job_range(work)
     for job in range(first_job, last_job, stride):
-        token_tile, column, start, end = _job(job, work)
+        token_tile, column, start, end = locate_job(job, work)
         expert, first, count = tokens_of(token_tile, m, expert_tiles, M)
         if count > 0:
             # There is one sum for each panel. The compiler drops the second if it is not used.
@@ -373,7 +321,7 @@ def _compute(
 
             is_last = gl.to_tensor(True)
             if CAN_SHARE and end - start < work[3]:
-                left, right, is_last = _add_shares(
+                left, right, is_last = add_shares(
                     left, right, parts, counters, work, column, PANELS, GROUP
                 )
             # From here on, both kinds of sum are [token, output].
@@ -393,9 +341,9 @@ def _compute(
                     )
                     if out_scales is not None:
                         start_at = out_scales + column * m * TOP_K
-                        low, high = _quantize(low, high, start_at, pairs, where)
-                    _store(high, out, output + _PANEL, n, pairs, where, ACTIVATION)
-                _store(low, out, output, n, pairs, where, ACTIVATION)
+                        low, high = to_fp8_range(low, high, start_at, pairs, where)
+                    store(high, out, output + _PANEL, n, pairs, where, ACTIVATION)
+                store(low, out, output, n, pairs, where, ACTIVATION)
 
 
 @gluon.jit
@@ -489,99 +437,3 @@ def _add_fp8_product(total, ring, slot, buffer, SCALED: gl.constexpr, GROUP: gl.
     total += warpgroup_mma_wait(0, [done]) * scales
     # This keeps the sum before the next product, for whose result there would be no registers.
     return gl.inline_asm_elementwise("", "=f,0", [total], gl.float32, False, 1)
-
-
-@gluon.jit
-def _add_shares(
-    left, right, parts, counters, work, column, PANELS: gl.constexpr, GROUP: gl.constexpr
-):
-    """Of the programs that share a column, the last to end adds its sums in a fixed order."""
-    token_tiles, columns, sharing, tiles = work
-    rank, token_tile = gl.program_id(0) // token_tiles, gl.program_id(0) % token_tiles
-    first_rank = ((column * tiles + 1) * sharing - 1) // (columns * tiles)
-    ranks = ((column + 1) * tiles * sharing - 1) // (columns * tiles) + 1 - first_rank
-    layout: gl.constexpr = left.type.layout
-    SIZE: gl.constexpr = left.numel
-    SHARE: gl.constexpr = 2 * PANELS * SIZE
-    at = gl.arange(0, SIZE, _by_thread(left).type.layout)
-    # No two jobs of these tokens have the same sum of a column and a rank.
-    parts += (token_tile * (sharing + columns) + column) * SHARE + GROUP * PANELS * SIZE
-    gl.store(parts + rank * SHARE + at, _by_thread(left))
-    if PANELS == 2:
-        gl.store(parts + rank * SHARE + SIZE + at, _by_thread(right))
-    is_last = arrives_last(counters + (first_rank * token_tiles + token_tile) * 2 + GROUP, ranks)
-    shares, wanted = parts + first_rank * SHARE, gl.where(is_last, ranks, 0)
-    if SIZE <= 4096:  # the fewer trips to memory, the sooner a short product ends
-        low, high = _sum_shares(shares, at, wanted, SHARE, PANELS, min(8192 // PANELS // SIZE, 4))
-    else:
-        low, _ = _sum_shares(shares, at, wanted, SHARE, 1, 3 - PANELS)
-        high, _ = _sum_shares(shares + SIZE, at, wanted * (PANELS - 1), SHARE, 1, 1)
-    return _by_row(low, layout), _by_row(high, layout), is_last
-
-
-@gluon.jit
-def _by_thread(sums):
-    """Renumbers 64 rows of sums so that a thread has runs of four, which it stores at once."""
-    return gl.ravel(sums.reshape(4, 2, 8, sums.shape[1] // 8, 4, 2).permute(3, 0, 2, 4, 1, 5))
-
-
-@gluon.jit
-def _by_row(runs, layout: gl.constexpr):
-    """Undoes `_by_thread`."""
-    WIDTH: gl.constexpr = runs.numel // 64
-    sums = runs.reshape(WIDTH // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(64, WIDTH)
-    return gl.convert_layout(sums, layout, True)
-
-
-@gluon.jit
-def _sum_shares(
-    shares, at, count, SHARE: gl.constexpr, PANELS: gl.constexpr, AT_ONCE: gl.constexpr
-):
-    left = gl.zeros_like(at, dtype=gl.float32)
-    right = gl.zeros_like(left)
-    for base in range(0, count, AT_ONCE):
-        for i in gl.static_range(AT_ONCE):
-            share, there = shares + (base + i) * SHARE, base + i < count
-            left += gl.load(share + at, there, 0.0)
-            if PANELS == 2:
-                right += gl.load(share + at.numel + at, there, 0.0)
-    return left, right
-
-
-@gluon.jit
-def finish(total, output, expert, n, bands, factors, bias, ACTIVATION: gl.constexpr):
-    """Applies the factors, the bias and the activation to a sum of [token, output]."""
-    outputs = output + gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))
-    if factors is not None:
-        total *= gl.load(factors + expert * bands * BAND + outputs, outputs < n, 0.0)[None, :]
-    if bias is not None:
-        at = unit_order(outputs) if ACTIVATION is not None else outputs
-        total += gl.load(bias + expert * n + at, outputs < n, 0.0).to(gl.float32)[None, :]
-    return total if ACTIVATION is None else activate(total, ACTIVATION)
-
-
-@gluon.jit
-def _quantize(low, high, scales, pairs, where):
-    """Scales the two halves of a group of 128 channels to the range of FP8."""
-    first, count = where
-    largest = gl.maximum(gl.max(gl.maximum(gl.abs(low), gl.abs(high)), 1), LEAST_MAGNITUDE)
-    index = gl.arange(0, low.shape[0], largest.type.layout)
-    gl.store(scales + target_rows(pairs, first, count, index), largest / FP8_MAX, index < count)
-    gain = (1 / largest * FP8_MAX)[:, None]
-    return low * gain, high * gain
-
-
-@gluon.jit
-def _store(result, out, output, n, pairs, where, ACTIVATION: gl.constexpr):
-    first, count = where
-    SHRINK: gl.constexpr = 1 if ACTIVATION is None else 2
-    RUN: gl.constexpr = 128 // out.dtype.element_ty.primitive_bitwidth
-    LANES: gl.constexpr = result.shape[1] // RUN
-    by_row: gl.constexpr = gl.BlockedLayout([1, RUN], [32 // LANES, LANES], [4, 1], [1, 0])
-    rows = gl.arange(0, result.shape[0], gl.SliceLayout(1, by_row))[:, None]
-    columns = gl.arange(0, result.shape[1], gl.SliceLayout(0, by_row))[None, :]
-    # The divisions tell the compiler that the rows and the mask allow wide stores.
-    width, start = n // (SHRINK * 16) * 16, output // (SHRINK * 16) * 16
-    targets = out + target_rows(pairs, first, count, rows).to(gl.int64) * width + start + columns
-    values = gl.convert_layout(result.to(out.dtype.element_ty), by_row)
-    gl.store(targets, values, (rows < count) & (start + columns < width))

@@ -46,6 +46,17 @@ def form_constants(matrix: QuantizedMatrix) -> dict[str, str | int]:
     return {"FORM": "fp8" if form.is_fp8 else form.value, "SCALE_WORDS": scale_words}
 
 
+def rows_per_token(activation: Activation | None, experts: ExpertTiles | None) -> int:
+    """The experts' first product, the gated one, gives a row for each of a token's choices."""
+    return experts.top_k if experts and activation else 1
+
+
+def result_shape(
+    tokens: int, matrix: QuantizedMatrix, activation: Activation | None, experts: ExpertTiles | None
+) -> tuple[int, int]:
+    return tokens * rows_per_token(activation, experts), matrix.outputs // (2 if activation else 1)
+
+
 def product(
     gpu: Gpu,
     counters: Tensor,
@@ -58,8 +69,7 @@ def product(
 ) -> Tensor:
     rows, x_scales = (x.codes, x.scales) if isinstance(x, Fp8Rows) else (x, None)
     (m, k), form = rows.shape, matrix.tiling.form
-    pairs = m * experts.top_k if experts and activation else m
-    out = rows.new_empty(pairs, matrix.outputs // (2 if activation else 1), dtype=x.dtype)
+    out = rows.new_empty(result_shape(m, matrix, activation, experts), dtype=x.dtype)
     token_tiles = len(experts.tiles) if experts else ceil_div(m, launch.tokens)
     columns = ceil_div(matrix.outputs, launch.outputs)
     jobs, splits = token_tiles * columns, max(launch.sharing // columns, 1)
@@ -73,7 +83,7 @@ def product(
         **form_constants(matrix),
         DEPTH=matrix.tiling.depth,
         RAGGED=k % matrix.tiling.depth != 0,
-        TOP_K=experts.top_k if experts and activation else 1,
+        TOP_K=rows_per_token(activation, experts),
         ACTIVATION=activation,
         M=launch.tokens,
         N=launch.outputs,

@@ -23,6 +23,7 @@ from benchmarks.shapes import SHAPES, write_shape
 # Between them, these variables place every kernel that either engine compiles and keeps.
 CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT", "CUDA_CACHE_PATH")
 RANDOM_CODES = "-random-codes"  # Workloads whose names end so change vLLM's weights, and run last.
+NO_BIASES = "-no-biases"  # These change ours, and vLLM does not run them.
 
 
 class Workload(NamedTuple):
@@ -52,6 +53,7 @@ WORKLOADS = {
     "W2-sampled": Workload(_MIXED, 1, {"temperature": 0.8, "top_p": 0.95}),
 }
 WORKLOADS |= {name + RANDOM_CODES: WORKLOADS[name] for name in ("W2", "W4")}
+WORKLOADS["W2" + NO_BIASES] = WORKLOADS["W2"]
 
 
 class Row(NamedTuple):
@@ -67,7 +69,7 @@ TABLE = {
         "qwen3-32b-awq", "W1,W2,W4,W4-random-codes,W2-random-codes", {}, vllm_codes.OPTIONS
     ),
     "qwen3-30b-a3b": Row("qwen3-30b-a3b"),
-    "gpt-oss-20b": Row("gpt-oss-20b"),
+    "gpt-oss-20b": Row("gpt-oss-20b", "W1,W2,W4,W2-no-biases"),
     # vLLM is told to leave the vision tower out, as we do, and to do without FlashInfer.
     "qwen3.5-27b": Row(
         "qwen3.5-27b",
@@ -122,14 +124,30 @@ def measure(
     if names and (tokens := cache_tokens(engine, llm)):
         figures["KV cache"] = Figure(tokens, "tokens", "higher")
         print(f"{engine} KV cache: {figures['KV cache']}", flush=True)
-    for name in sorted(names, key=lambda name: name.endswith(RANDOM_CODES)):
-        if engine == "vllm" and name.endswith(RANDOM_CODES):
+    for name in sorted(names, key=lambda name: name.endswith((RANDOM_CODES, NO_BIASES))):
+        if name.endswith(NO_BIASES):
+            if engine == "vllm":
+                continue
+            zero_biases(llm)
+        elif engine == "vllm" and name.endswith(RANDOM_CODES):
             vllm_codes.fill(llm)
         elif same := figures.get(name.removesuffix(RANDOM_CODES)):  # Ours are always random.
             figures[name] = same
             continue
         figures[name] = timer.measure(name, WORKLOADS[name].tiny() if tiny else WORKLOADS[name])
     return figures
+
+
+def zero_biases(llm: Any) -> None:
+    """Biases outweigh the tiny random weights, and so send all tokens to the same few experts."""
+    (worker,), (group,) = llm.workers, llm._engine._client.directory.groups
+    shards = range(group.model.num_shards)
+    tensors = worker.export_shards(shards)
+    for name, tensor in tensors.items():
+        if ".bias" in name:
+            tensor.zero_()
+    worker.delete_shards(shards)
+    worker.append_shards(shards, tensors)
 
 
 def cache_tokens(engine: str, llm: Any) -> int | None:

@@ -23,10 +23,11 @@ class RandomCodes:
         octets = [each.view(torch.uint8) for each in matrices if each.dtype == torch.float8_e4m3fn]
         # The mask drops the sign, since FP8 has a negative zero too.
         zeros = [(each[:64] & 0x7F == 0).float().mean().item() for each in packed + octets]
-        for codes in packed:
-            codes.random_(-(2**31), None)
-        for codes in octets:
-            codes.random_().bitwise_and_(FINITE_FP8)
+        with torch.inference_mode():
+            for codes in packed:
+                codes.random_(-(2**31), None)
+            for codes in octets:
+                codes.random_().bitwise_and_(FINITE_FP8)
         return zeros
 
 

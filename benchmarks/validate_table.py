@@ -16,7 +16,7 @@ from elasticllm.replay.trace import Row
 from elasticllm.simulate.demand import Demand
 from elasticllm.simulate.hardware import Gpu, read_profile
 
-COMPARED = ("W1", "W2", "W3", "W4")
+COMPARED = ("W1", "W2", "W2-no-biases", "W3", "W4")
 
 
 def compare(results: dict, gpu: Gpu) -> Iterator[tuple[str, Figure, Figure]]:

@@ -105,7 +105,8 @@ class StepCosts:
         states = model.description.states
         cells = sum(s.heads.size * s.values_per_head * s.key_dim * s.value_dim for s in states)
         self._per_state = share * cells * STATE_BYTES / gpu.kv_bytes_per_s
-        self._per_state_token = cells * STATE_FLOPS * flop_s
+        state_flop_s = share / (gpu.state_flops or gpu.attention_flops)
+        self._per_state_token = cells * STATE_FLOPS * state_flop_s
 
     def seconds(self, tokens: int, rows: int, context: int, pairs: int) -> float:
         """`context` is the KV that single tokens read, `pairs` the queries × keys of the rest."""

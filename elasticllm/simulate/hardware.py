@@ -54,6 +54,7 @@ class Gpu(Profile):
     )
     kv_bytes_per_s: Rate
     attention_flops: Rate
+    state_flops: Rate | None = None
     fp8_speedup: float | None = Field(default=None, ge=0.01, le=100, strict=True)
     four_bit_speedup: float | None = Field(default=None, ge=0.01, le=100, strict=True)
     quantized_s: Seconds | None = None

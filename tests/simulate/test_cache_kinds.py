@@ -78,6 +78,18 @@ def test_a_recurrent_layer_costs_the_same_at_any_length():
     assert slow - fast == pytest.approx((2 * STATE_BYTES + 2 * TOKEN_BYTES / 4) / 1e8, rel=1e-3)
 
 
+def test_a_prompt_passes_through_recurrent_layers_at_their_own_speed_or_else_at_attentions():
+    def first_token_s(**gpu):
+        each = simulation(
+            [(0, 100, 1)], config=STATES, gpu=gpu | {"attention_flops": 1e11}, **LARGE
+        )
+        return each.run((1,)).ledger.first_token[0]
+
+    flops = 100 * 8 * STATE_BYTES / 4
+    extra_s = first_token_s(state_flops=1e9) - first_token_s()
+    assert extra_s == pytest.approx(flops / 1e9 - flops / 1e11)
+
+
 def test_workers_that_share_a_kv_head_each_read_all_of_it():
     setup = simulation([(0, 1, 1)], num_shards=8).setup
     assert setup.costs(8).per_context == setup.costs(4).per_context == TOKEN_BYTES / 4 / 1e10

@@ -18,7 +18,13 @@ from tests.chaos.fleet import ForkedFleet, Node
 from tests.support.pool_file import pool_file
 
 # Models take their turns ten times faster than in a real pool.
-HASTE = ((eviction, "TURN_S"), (eviction, "PATIENCE_S"), (claims, "STARVED_S"))
+# A refill counts for less too, or a busy test machine would be too slow for any pause to pay.
+HASTE = (
+    (eviction, "TURN_S"),
+    (eviction, "PATIENCE_S"),
+    (claims, "STARVED_S"),
+    (eviction, "REFILL_WEIGHT"),
+)
 
 
 class ForkedProcess:
